@@ -1,0 +1,1 @@
+"""Reading logs, saving solutions and exporting controllers."""

@@ -1,0 +1,1 @@
+"""Short stretches of motion, simulated or logged."""
