@@ -1,0 +1,88 @@
+"""Running a portable program in JAX."""
+
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.scipy.special
+import numpy as np
+import scipy.special
+
+from ipijax.files.program import COMPARISONS, REDUCTIONS, Block, Loop, Program, Shape, slices
+
+_SPECIAL = {"logistic": "expit", "erf": "erf", "erfc": "erfc"}
+
+
+class Interpreter(eqx.Module):
+    """A program as a function of one state: a pytree whose leaves are the program's tables."""
+
+    tables: tuple[jax.Array, ...]
+    block: Block = eqx.field(static=True)
+    output: int = eqx.field(static=True)
+
+    def __init__(self, program: Program) -> None:
+        self.tables = tuple(jax.device_put(list(program.tables)))
+        self.block = program.block
+        self.output = program.output
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self._run(self.block, {0: x})[self.output]
+
+    def _run(self, block: Block, values: dict[int, jax.Array]) -> dict[int, jax.Array]:
+        for item in block:
+            if isinstance(item, Loop):
+                values.update(zip(item.carries, self._repeat(item, values), strict=True))
+            elif item.op == "table":
+                values[item.name] = self.tables[item.params[0]]
+            else:
+                args = [values[name] for name in item.args]
+                values[item.name] = evaluate(jnp, item.op, args, item.shape, item.params)
+        return values
+
+    def _repeat(self, loop: Loop, values: dict[int, jax.Array]) -> list[jax.Array]:
+        def body(count: jax.Array, carries: list[jax.Array]) -> list[jax.Array]:
+            inside = values | dict(zip(loop.carries, carries, strict=True))
+            inside[loop.counter] = jnp.asarray(count, jnp.float64)
+            self._run(loop.body, inside)
+            return [inside[name] for name in loop.updates]
+
+        return jax.lax.fori_loop(0, loop.count, body, [values[name] for name in loop.initial])
+
+
+def evaluate(
+    xp: ModuleType, op: str, args: Sequence[Any], shape: Shape, params: tuple[int, ...]
+) -> Any:
+    """One operation of a valid program, with `xp` either `numpy` or `jax.numpy`."""
+    x = args[0]
+    match op:
+        case "reshape":
+            return xp.reshape(x, shape)
+        case "broadcast":
+            return xp.broadcast_to(x, shape)
+        case "transpose":
+            return xp.transpose(x, params)
+        case "slice":
+            return x[slices(shape, params)]
+        case "concatenate":
+            return xp.concatenate(args)
+        case "take":
+            index = xp.where(args[1] > 0, xp.minimum(args[1], x.size - 1.0), 0.0)
+            return xp.take(x, index.astype(np.int32), mode="clip")
+        case "matmul" if xp is jnp:
+            # The CPU compiler of jax 0.10.2 returns garbage for some products with a matrix that
+            # it knows to be uniform, optimisation barrier or not. These zeros hide that.
+            zeros = 0.0 * jnp.arange(x.shape[2], dtype=np.float64)
+            return jnp.matmul(x + zeros[None, None, :], args[1] + zeros[None, :, None])
+        case "where":
+            return xp.where(x != 0, args[1], args[2])
+        case "single":
+            return x.astype(np.float32).astype(np.float64)
+    if op in _SPECIAL:
+        return getattr(scipy.special if xp is np else jax.scipy.special, _SPECIAL[op])(x)
+    if op in REDUCTIONS:
+        return getattr(xp, op)(x, axis=-1).astype(np.float64)
+    result = getattr(xp, op)(*args)
+    return result.astype(np.float64) if op in COMPARISONS else result
