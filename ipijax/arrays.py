@@ -1,0 +1,97 @@
+"""Array plumbing: point sets, chunked loops and small helpers that keep derivatives finite."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+CHUNK = 4096
+
+
+@functools.lru_cache(maxsize=32)
+def scatter(count: int, axes: int, seed: int = 0) -> np.ndarray:
+    """``count`` quasi-random points of the unit cube."""
+    from scipy.stats import qmc  # Slow to import, and not needed by loaded controllers.
+
+    points = qmc.Sobol(axes, rng=seed).random_base2((count - 1).bit_length())[:count]
+    points.flags.writeable = False
+    return points
+
+
+def corners(axes: int, most: int) -> np.ndarray:
+    """The corners of the unit cube, or ``most`` of them if there are more."""
+    if 2**axes <= most:
+        return np.array(list(itertools.product([0.0, 1.0], repeat=axes)))
+    return np.round(scatter(most, axes))
+
+
+def lattice(axes: Sequence[Any]) -> Any:
+    """Every combination of the axes' values, one a row, with the last axis fastest."""
+    xp = np if all(isinstance(axis, np.ndarray) for axis in axes) else jnp
+    return xp.stack(xp.meshgrid(*axes, indexing="ij"), -1).reshape(-1, len(axes))
+
+
+def kron(factors: Sequence[Array]) -> Array:
+    """The Kronecker product of vectors."""
+    return functools.reduce(lambda a, b: (a[:, None] * b[None, :]).reshape(-1), factors)
+
+
+def clip(value: Any, low: Any, high: Any) -> Array:
+    """Like ``jnp.clip``, but a value exactly at a limit keeps its whole derivative."""
+    return jnp.where(value < low, low, jnp.where(value > high, high, value))
+
+
+def in_chunks(tree: Any, chunk: int) -> tuple[Any, np.ndarray]:
+    """Fold the leading axis into equal chunks, padded by repeating the last row.
+
+    Also returns a mask of shape (chunks, rows) that is false on the padding.
+    """
+    rows = len(jax.tree.leaves(tree)[0])
+    chunks = -(-rows // chunk)
+    size = -(-rows // chunks)
+
+    def fold(leaf: Array) -> Array:
+        padding = jnp.repeat(leaf[-1:], chunks * size - rows, axis=0)
+        return jnp.concatenate([leaf, padding]).reshape(chunks, size, *leaf.shape[1:])
+
+    return jax.tree.map(fold, tree), (np.arange(chunks * size) < rows).reshape(chunks, size)
+
+
+def chunked_map(function: Callable[..., Any], *inputs: Any, chunk: int = CHUNK) -> Any:
+    """``vmap`` whose intermediate results take memory for one chunk only."""
+    rows = len(jax.tree.leaves(inputs)[0])
+    if rows <= chunk:
+        return jax.vmap(function)(*inputs)
+    out = jax.lax.map(lambda part: jax.vmap(function)(*part), in_chunks(inputs, chunk)[0])
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:rows], out)
+
+
+def rms(values: Array, axis: int | None = None) -> Array:
+    """The root mean square."""
+    return jnp.sqrt(jnp.mean(values**2, axis))
+
+
+def span(values: Array) -> Array:
+    """The range of the values, or what rounding leaves of it if they are all equal."""
+    return jnp.maximum(jnp.ptp(values), 1e-7 * jnp.max(jnp.abs(values)) + 1e-300)
+
+
+def opaque(tree: Any) -> Any:
+    """The same matrices, in a form that the compiler cannot see to be uniform.
+
+    The CPU compiler of jax 0.10.2 returns garbage for some large products with a uniform constant,
+    which is what weights may become when a user's jitted function closes over them. An
+    optimisation barrier does not prevent that; adding zeros that differ by position does.
+    """
+
+    def hide(leaf: Any) -> Any:
+        if np.ndim(leaf) < 2 or not jnp.issubdtype(leaf.dtype, jnp.floating):
+            return leaf
+        return leaf + 0.0 * jnp.arange(float(leaf.size)).reshape(leaf.shape)
+
+    return jax.tree.map(hide, tree)

@@ -1,0 +1,53 @@
+"""The bases that are tried, cheapest first."""
+
+import math
+from typing import NamedTuple
+
+from ..bases import Basis, Polynomials, Splines
+from ..methods.base import Method, OffPolicy
+from ..problem.box import Box
+
+_CHEAP_WEIGHTS = 600
+_MOST_WEIGHTS = 2000
+_MOST_KNOTS = 70_000
+_SPLINE_SIZES = {1: (256, 2048), 2: (64, 128, 256, 512, 1024), 3: (24, 40, 64, 96)}
+
+
+class Rung(NamedTuple):
+    """A basis, which is tried only while the error is above ``enough``."""
+
+    basis: Basis
+    enough: float
+
+
+def families(
+    method: Method, box: Box, actions: int, tolerance: float, budget: float
+) -> list[list[Rung]]:
+    """Families of bases, each from coarse to fine.
+
+    Polynomials converge very fast on a smooth value and are cheap, so they are pushed far below
+    the tolerance. They stall on a kink, which every value has that goes round a periodic axis;
+    splines follow kinks, at a cost that only a missed tolerance justifies.
+    """
+    if method.basis is not None:
+        return [[Rung(method.basis, 0.0)]]
+    n, aim = box.size, min(tolerance / 10, 1e-6)
+    degrees = method.action_degrees(actions)
+
+    def weights(degree: int) -> int:
+        return sum(Polynomials(max(degree - d, 0)).place(box).count for d in degrees)
+
+    smooth = [
+        Rung(Polynomials(degree), aim if weights(degree) <= _CHEAP_WEIGHTS else tolerance / 2)
+        for degree in ((2, 4, 8, 16) if n == 1 else (2, 4, 8, 12) if n <= 3 else (2, 4, 6, 8))
+        if degree == 2 or weights(degree) <= _MOST_WEIGHTS * budget
+    ]
+    sizes = [size for size in _SPLINE_SIZES.get(n, ()) if size**n <= _MOST_KNOTS * budget]
+    if isinstance(method, OffPolicy) or method.samples is not None or method.ridge is not None:
+        largest = math.floor((_MOST_WEIGHTS * budget / len(degrees)) ** (1 / n))
+        sizes = [size for size in (min(largest, 128),) if size >= 8]
+    first = min(tolerance / 10, 1e-4)
+    local = [Rung(Splines(size), tolerance / 2 if k else first) for k, size in enumerate(sizes)]
+    return [
+        family for family in ([local, smooth] if any(box.periodic) else [smooth, local]) if family
+    ]

@@ -1,0 +1,83 @@
+"""Room for paths that leave the box, and carrying an answer over to a new basis or domain."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from ..arrays import chunked_map
+from ..bases import Splines
+from ..core.attempt import Attempt
+from ..methods.base import Method
+from ..methods.plan import Points, Weights
+from ..problem.box import Box
+from ..problem.plant import Plant
+from ..verdict.judge import closed_loop, relevant
+
+_MARGIN = 0.1
+_MOST_GROWTH = 4.0  # Half-widths of the box, on each side.
+_MOST_BATCHES = 4
+
+
+def roomy(plant: Plant, attempt: Attempt) -> Box:
+    """The box, widened on the sides where the attempt's paths leave it."""
+    box, verdict = plant.states, jax.device_get(attempt.verdict)
+    below, above = box.low - verdict.low, verdict.high - box.high
+    free = ~np.array(box.periodic)
+    below, above = (
+        free * np.minimum((1 + _MARGIN) * side, _MOST_GROWTH * box.radius)
+        for side in (below, above)
+    )
+    return Box(box.low - below, box.high + above, box.periodic)
+
+
+def along_paths(plant: Plant, method: Method, attempt: Attempt) -> Method:
+    """Start half of the windows in the box, and half on the attempt's closed-loop paths.
+
+    This covers what the value in the box depends on and nothing else, which in many dimensions is
+    a tiny part of the widened box.
+    """
+    starts = method.plan.starts
+    if starts.grid is not None or isinstance(method.basis, Splines):
+        return method
+    count, visited = len(starts.states), np.zeros((0, plant.states.size))
+    for seed in range(4, 4 + _MOST_BATCHES):
+        if len(visited) < count:
+            paths = jax.device_get(closed_loop(plant, attempt.method, attempt.policy, seed))
+            states = paths.states[1:][relevant(plant, attempt.method, paths)[1:]]
+            inside = (np.abs(method.plan.domain.normalise(states)) <= 1) | plant.states.periodic
+            visited = np.vstack([visited, states[inside.all(axis=1)]])
+    generator = np.random.default_rng(0)
+    # Paths dwell at the goal; favour the states that add something to the box.
+    outside = np.abs(plant.states.normalise(visited)).max(axis=1, initial=0) > 1
+    chosen = visited[np.argsort(generator.random(len(visited)) / (1 + 3 * outside))[: count // 2]]
+    shares = (method.plan.domain.normalise(starts.states[: count - len(chosen)]) + 1) / 2
+    return with_plan(method, starts=Points(np.vstack([plant.states.at(shares), chosen])))
+
+
+def resuming(method: Method, attempt: Attempt) -> Method:
+    """Start from the attempt's weights, projected on the method's basis."""
+    assert attempt.run is not None
+    start = _project(
+        method.basis, attempt.method.basis, attempt.run.weights, method.plan.starts.states
+    )
+    return with_plan(method, start=start)
+
+
+def with_plan(method: Method, **choices: Any) -> Method:
+    """The method with some of its plan changed."""
+    return dataclasses.replace(method, plan=dataclasses.replace(method.plan, **choices))
+
+
+@jax.jit
+def _project(new: Any, old: Any, weights: Weights, states: Array) -> Weights:
+    def carried(matrix: Any) -> Any:
+        if matrix is None:
+            return None
+        return new.project(
+            lambda points: chunked_map(lambda x: old.combine(matrix, x), points), states
+        )
+
+    return Weights(*map(carried, weights))

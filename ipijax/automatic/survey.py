@@ -1,0 +1,128 @@
+"""The scales of a problem, measured from its functions, so that no choice depends on units."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..arrays import rms, scatter
+from ..problem.box import Box
+from ..problem.goal import Goal, Units, find_goal
+from ..problem.plant import Plant
+
+_SIZES = 2.0 ** np.arange(-50, 51)
+
+
+class Survey(NamedTuple):
+    """What probing the problem shows.
+
+    Attributes:
+        usual: The finite range of actions that matter.
+        units: Typical sizes. The time is that of the fastest motion.
+        slow_time: The time of the slowest motion, or the discount's if that is shorter.
+        goal: The equilibrium at which the reward is stationary, if there is one.
+    """
+
+    usual: Box
+    units: Units
+    slow_time: Array
+    goal: Goal
+
+
+@jax.jit
+def survey(plant: Plant) -> Survey:
+    """Measure the scales. They are rounded, so only the action limits give them derivatives."""
+    limits, plant = plant.actions, jax.lax.stop_gradient(plant)
+    n = plant.states.size
+    shares = np.vstack([np.full(n + limits.size, 0.5), scatter(63, n + limits.size, seed=3)])
+    x = jax.vmap(plant.states.at)(shares[:, :n])
+    centre = _cheapest_action(plant)
+    reach = _reach(plant, x, centre)
+    usual = Box(jnp.maximum(centre - reach, limits.low), jnp.minimum(centre + reach, limits.high))
+
+    u = jax.lax.stop_gradient(jax.vmap(usual.at)(shares[:, n:]))
+    fast, slow = _rates(plant, x, u)
+    spread = _finite(jnp.std(jax.vmap(plant.reward)(x, u)))
+    units = Units(1 / fast, jax.lax.stop_gradient(usual.radius), jnp.where(spread > 0, spread, 1))
+    best = jnp.argmax(jax.vmap(plant.reward, (0, None))(x, centre))
+    guess = Goal(x[best], centre, jnp.array(False))
+    goal = jax.lax.cond(
+        plant.discount_rate == 0, lambda: find_goal(plant, guess, units), lambda: guess
+    )
+    return Survey(usual, units, 1 / slow, goal)
+
+
+def _finite(values: Array) -> Array:
+    return jnp.nan_to_num(values, posinf=0, neginf=0)
+
+
+def _cheapest_action(plant: Plant) -> Array:
+    """The action that the reward alone prefers; failing that, the middle or end of the limits."""
+    low, high = plant.actions.low, plant.actions.high
+    slope = jax.grad(lambda u: plant.reward(plant.states.centre, u))
+
+    def newton(u: Array, _: None) -> tuple[Array, Array]:
+        curvature = jnp.diagonal(jax.jacfwd(slope)(u))
+        step = jnp.where(curvature < 0, -slope(u) / curvature, jnp.nan)
+        return plant.limit(u + _finite(step)), step
+
+    peak, steps = jax.lax.scan(newton, plant.limit(jnp.zeros(len(low))), length=8)
+    converged = jnp.abs(steps[-1]) <= 1e-2 * jnp.abs(steps[0])
+    ends = jnp.stack([low, high])
+    fallback = _finite(ends).sum(0) / jnp.maximum(jnp.isfinite(ends).sum(0), 1)
+    return jnp.where(converged, peak, fallback)
+
+
+def _reach(plant: Plant, x: Array, centre: Array) -> Array:
+    """For each action, the change that costs as much as the states do.
+
+    Where the reward cannot tell, it is the whole of a finite range, or else the change that moves
+    the state as fast as it drifts.
+    """
+    m, few = len(centre), x[:8]
+    reward = jax.vmap(plant.reward, (0, None))
+    moves = _SIZES[:, None, None, None] * np.stack([np.eye(m), -np.eye(m)])
+    probes = jax.vmap(lambda move: plant.limit(centre + move))(moves.reshape(-1, m))
+
+    def least(effects: Array, needed: Array) -> Array:
+        enough = (_finite(effects).reshape(-1, 2, m).max(1) >= needed) & (needed > 0)
+        return jnp.min(jnp.where(enough, _SIZES[:, None], jnp.inf), axis=0)
+
+    costs = jax.vmap(lambda u: jnp.mean(jnp.abs(reward(few, u) - reward(few, centre))))(probes)
+    rewards = reward(x, centre)
+    reach = least(costs, _finite(jnp.std(rewards - rewards[0])))
+    limited = jnp.isfinite(plant.actions.high - plant.actions.low)
+    if plant.dynamics is not None:
+
+        def velocity(u: Array) -> Array:
+            return jax.vmap(lambda x: plant.dynamics(x, u) / plant.states.radius)(few)
+
+        pushes = jax.vmap(lambda u: rms(velocity(u) - velocity(centre), 0).max())(probes)
+        drift = jnp.maximum(_finite(rms(velocity(centre), 0).max()), plant.discount_rate)
+        reach = jnp.where(jnp.isfinite(reach) | limited, reach, least(pushes, drift))
+    return jnp.where(jnp.isfinite(reach) | limited, reach, 1.0)
+
+
+def _rates(plant: Plant, x: Array, u: Array) -> tuple[Array, Array]:
+    """How fast the fastest and the slowest state change, in half-widths of the box."""
+    if plant.dynamics is None:
+        return jnp.ones(()), jnp.ones(())
+    radius = plant.states.radius
+    speeds = rms(_finite(jax.vmap(plant.dynamics)(x, u)), 0) / radius
+
+    def spectral_radius(x: Array, u: Array) -> Array:
+        matrix = _finite(jax.jacfwd(plant.dynamics)(x, u)) * radius[None, :] / radius[:, None]
+        size = jnp.linalg.norm(matrix) + 1e-300
+        return size * jnp.linalg.norm(jnp.linalg.matrix_power(matrix / size, 8)) ** (1 / 8)
+
+    radii = jnp.sort(jax.vmap(spectral_radius)(x[:16], u[:16]))
+    fast = jnp.max(jnp.stack([speeds.max(), radii[-2], plant.discount_rate]))
+    fast = jnp.where(fast > 0, fast, 1.0)
+    slow = jnp.maximum(jnp.min(jnp.where(speeds > 1e-12 * fast, speeds, fast)), plant.discount_rate)
+    return _rounded(fast), _rounded(slow)
+
+
+def _rounded(value: Array) -> Array:
+    return 2 ** (jnp.round(4 * jnp.log2(value)) / 4)

@@ -1,0 +1,97 @@
+"""Gaussian radial basis functions on a grid of centres."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..arrays import kron
+from ..checks import as_counts, optional_floats, per_axis
+from .base import Basis
+from .tensor_gram import Products, tensor_gram
+
+if TYPE_CHECKING:
+    from ..fitters.rows import Rows
+
+
+class Gaussians(Basis):
+    """exp(−Σ precision·(x − centre)²), with centres evenly spaced over the domain.
+
+    Args:
+        size: The number of centres on each axis: one number, or one for each.
+        precision: One number, or one for each axis. By default it follows the spacing.
+        seamless: On a periodic axis, whether the bumps go round the circle. If not, the state is
+            only wrapped into the box, as in the paper, and the critic may jump at the seam.
+    """
+
+    size: int | tuple[int, ...] = eqx.field(
+        static=True, converter=lambda s: as_counts(s, "size", 2)
+    )
+    precision: Any = eqx.field(default=None, converter=optional_floats)
+    seamless: bool = eqx.field(static=True, default=True)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return per_axis(self.size, self.domain.size, "The size of Gaussians")
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    def features(self, x: Array) -> Array:
+        return kron(self._factors(x))
+
+    def combine(self, weights: Any, x: Array) -> Array:
+        # Contract one axis at a time, so that the N features are never formed.
+        first, *rest = self._factors(x)
+        partial = first @ weights.reshape(len(first), -1)
+        for factor in rest:
+            partial = jnp.sum(factor[:, None] * partial.reshape(len(factor), -1), axis=0)
+        return partial
+
+    def gram(self, rows: "Rows") -> Array | None:
+        if rows.grid is None or rows.directions is not None or rows.weights.shape[2] < 4:
+            return None
+        return tensor_gram(self._factor, [self._products(k) for k in range(len(self.shape))], rows)
+
+    def _factors(self, x: Array) -> list[Array]:
+        return [self._factor(axis, x[axis]) for axis in range(len(self.shape))]
+
+    def _circular(self, axis: int) -> bool:
+        return self.seamless and self.domain.periodic[axis]
+
+    def _layout(self, axis: int) -> tuple[Array, Array]:
+        """The spacing of the centres, and the precision in units of that spacing."""
+        spacing = 2 * self.domain.radius[axis] / (self.shape[axis] - (not self._circular(axis)))
+        if self.precision is None:
+            return spacing, jnp.array(0.5)
+        return spacing, jnp.broadcast_to(self.precision, len(self.shape))[axis] * spacing**2
+
+    def _position(self, axis: int, coordinate: Array) -> Array:
+        """How many spacings the coordinate lies above the first centre."""
+        wrapped = self.domain.wrap(jnp.full(len(self.shape), coordinate))[axis]
+        return (wrapped - self.domain.low[axis]) / self._layout(axis)[0]
+
+    def _factor(self, axis: int, coordinate: Array) -> Array:
+        count = self.shape[axis]
+        offset = self._position(axis, coordinate) - np.arange(count, dtype=float)
+        if self._circular(axis):
+            offset = count / np.pi * jnp.sin(np.pi / count * offset)
+        return jnp.exp(-self._layout(axis)[1] * offset**2)
+
+    def _products(self, axis: int) -> Products:
+        """Bump i times bump j is a narrower bump at their midpoint, scaled by their distance."""
+        count, sharpness = self.shape[axis], self._layout(axis)[1]
+        i, j = np.indices((count, count))
+        if self._circular(axis):
+            return Products.of_pairs(lambda z: self._factor(axis, z), count)
+
+        def midpoints(coordinate: Array) -> Array:
+            offset = self._position(axis, coordinate) - np.arange(2 * count - 1) / 2
+            return jnp.exp(-2 * sharpness * offset**2)
+
+        return Products(jax.vmap(midpoints), i + j, jnp.exp(-sharpness / 2 * (i - j) ** 2.0))

@@ -1,0 +1,112 @@
+"""Polynomials of bounded total degree."""
+
+import functools
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..checks import as_count
+from .base import Basis
+
+# A feature is a product of one-axis factors, listed as (axis, order) with the order above zero.
+# On a periodic axis order k is cos(kθ) and order −k is sin(kθ); elsewhere it is Legendre's P_k.
+_Term = tuple[tuple[int, int], ...]
+
+
+class Polynomials(Basis):
+    """Every polynomial of total degree at most ``degree``.
+
+    They are held as products of Legendre polynomials on the domain. On a periodic axis, harmonic
+    k takes the place of degree k. Degree 2 is exact for linear-quadratic problems.
+    """
+
+    degree: int = eqx.field(static=True, converter=lambda d: as_count(d, "degree", 0))
+
+    ridge: ClassVar[float] = 1e-22
+    accuracy: ClassVar[float] = 1e-8
+
+    @property
+    def count(self) -> int:
+        n, p, d = self.domain.size, sum(self.domain.periodic), self.degree
+        return sum(math.comb(p, k) * math.comb(n + d - k, n) for k in range(min(p, d) + 1))
+
+    @property
+    def degrees(self) -> tuple[int, ...]:
+        """The total degree of each feature, in ascending order."""
+        return tuple(sum(abs(k) for _, k in t) for t in _terms(self.domain.periodic, self.degree))
+
+    def features(self, x: Array) -> Array:
+        return self._products(x, self.degree)
+
+    def slope(self, weights: Any, x: Array) -> Array:
+        # The gradient is a polynomial of lower degree, whose weights are a sparse map of these.
+        periodic = self.domain.periodic
+        lower = max(self.degree - (not any(periodic)), 0)
+        source, target, axis, factor = _derivative(periodic, self.degree)
+        table = jnp.zeros((len(_terms(periodic, lower)), len(periodic)))
+        table = table.at[target, axis].add(factor * weights[source, 0])
+        return self._products(x, lower) @ table / self.domain.radius
+
+    def active(self, action_degrees: tuple[int, ...]) -> np.ndarray | None:
+        mask = np.add.outer(action_degrees, self.degrees) <= self.degree
+        return None if mask.all() else mask
+
+    def _products(self, x: Array, degree: int) -> Array:
+        z, periodic = self.domain.normalise(x), np.array(self.domain.periodic)
+        factors = [jnp.ones_like(z), z][: degree + 1]
+        for k in range(1, degree):
+            factors.append(((2 * k + 1) * z * factors[k] - k * factors[k - 1]) / (k + 1))
+        table = jnp.stack(factors)
+        if periodic.any():
+            phase = np.pi * np.arange(degree + 1.0)[:, None] * z
+            table = jnp.concatenate([jnp.where(periodic, jnp.cos(phase), table), jnp.sin(phase)])
+        picks = [table.reshape(-1)[index] for index in _indices(self.domain.periodic, degree)]
+        return functools.reduce(jnp.multiply, picks)
+
+
+@functools.cache
+def _terms(periodic: tuple[bool, ...], degree: int) -> tuple[_Term, ...]:
+    terms: list[_Term] = []
+    for total in range(degree + 1):
+        for axes in itertools.combinations_with_replacement(range(len(periodic)), total):
+            orders = [
+                [(axis, k), (axis, -k)] if periodic[axis] else [(axis, k)]
+                for axis, k in Counter(axes).items()
+            ]
+            terms += itertools.product(*orders)
+    return tuple(terms)
+
+
+@functools.cache
+def _indices(periodic: tuple[bool, ...], degree: int) -> np.ndarray:
+    """For each factor of each feature, its place in the table of one-axis functions."""
+    terms, n = _terms(periodic, degree), len(periodic)
+    indices = np.zeros((max(min(degree, n), 1), len(terms)), np.int32)
+    for feature, term in enumerate(terms):
+        for place, (axis, k) in enumerate(term):
+            indices[place, feature] = (k if k > 0 else degree + 1 - k) * n + axis
+    return indices
+
+
+@functools.cache
+def _derivative(periodic: tuple[bool, ...], degree: int) -> tuple[np.ndarray, ...]:
+    """Entries (source, target, axis, factor): ∂φ_source/∂z_axis contains factor·φ_target."""
+    place = {term: index for index, term in enumerate(_terms(periodic, degree))}
+
+    def entries() -> Iterator[tuple[int, int, int, float]]:
+        for term, source in place.items():
+            for at, (axis, k) in enumerate(term):
+                legendre = [(j, 2.0 * j + 1) for j in range(k - 1, -1, -2)]
+                for j, factor in [(-k, -np.pi * k)] if periodic[axis] else legendre:
+                    target = (*term[:at], *([(axis, j)] if j else []), *term[at + 1 :])
+                    yield source, place[target], axis, factor
+
+    table = np.array(list(entries())).reshape(-1, 4).T
+    return (*table[:3].astype(np.int32), table[3])

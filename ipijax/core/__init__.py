@@ -1,0 +1,1 @@
+"""The compiled core: pure functions of a plant and a planned method."""

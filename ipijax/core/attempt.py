@@ -1,0 +1,70 @@
+"""One attempt at an answer with a planned method: run it, then judge it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from ..arrays import opaque
+from ..checks import is_transformed
+from ..improvement.policies import Either
+from ..methods.base import Method, Policy
+from ..problem.plant import Plant
+from ..verdict.judge import Verdict, closed_loop, judge
+from .evaluation import behaviour_windows, fit_critic
+from .loop import Run, iterate, iterate_traced
+from .rounds import acting_policy
+
+
+class Attempt(NamedTuple):
+    """A value and a policy with their verdict. ``run`` is ``None`` for an evaluation."""
+
+    method: Method
+    initial: Policy
+    critic: Any
+    value: Callable[[Array], Array]
+    policy: Policy
+    verdict: Verdict
+    run: Run | None
+
+
+def attempt_solve(
+    plant: Plant,
+    method: Method,
+    initial: Policy,
+    tolerance: Array,
+    rounds: int | None = None,
+    report: Callable[[], Any] = lambda: None,
+) -> Attempt:
+    """Iterate for exactly ``rounds`` rounds, or to convergence."""
+    if is_transformed((plant, method, initial)):
+        run = iterate_traced(plant, method, initial, rounds)
+    else:
+        run = iterate(plant, method, initial, rounds, report)
+    policy = method.policy(run.weights, plant.seen_by(method.model_free))
+    evaluated = policy if rounds is None else acting_policy(plant, method, initial, run.evaluated)
+    if isinstance(evaluated, Either):
+        evaluated = evaluated.first if rounds == 1 else evaluated.second
+    value = method.value(run.critic, evaluated)
+    verdict = judge(
+        plant, method, value, policy, closed_loop(plant, method, policy), tolerance, True
+    )
+    return Attempt(method, initial, run.critic, value, policy, verdict, run)
+
+
+def attempt_evaluation(plant: Plant, method: Method, policy: Policy, tolerance: Array) -> Attempt:
+    """Evaluate the policy once."""
+    critic = _critic(plant, method, policy, method.blank(plant).critic)
+    value = method.value(critic, policy)
+    verdict = judge(
+        plant, method, value, policy, closed_loop(plant, method, policy), tolerance, False
+    )
+    return Attempt(method, policy, critic, value, policy, verdict, None)
+
+
+@jax.jit
+def _critic(plant: Plant, method: Method, policy: Policy, guess: np.ndarray) -> Any:
+    plant, method, policy, guess = opaque((plant, method, policy, guess))
+    return fit_critic(plant, method, policy, behaviour_windows(plant, method), guess)

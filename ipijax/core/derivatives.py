@@ -1,0 +1,66 @@
+"""Derivatives of a fixed point, and the refusal of derivatives that would be wrong."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+_MOST_TERMS = 200
+
+
+def implicit(advance: Callable[[Any], Any], point: Any, settled: Array) -> Any:
+    """Give a fixed point w = advance(w) its derivatives in what ``advance`` closes over.
+
+    By the implicit function theorem dw = (I − J)⁻¹ ∂advance, with J the Jacobian in w. Policy
+    iteration is Newton's method up to the error of the fit, so J is small and the series
+    I + J + J² + … converges within a few terms.
+
+    If the weights have not ``settled`` they get a zero derivative. The value of the final policy
+    is then still differentiated rightly to first order, since an optimal policy's value does not
+    change with the policy (the envelope theorem).
+    """
+    flat, unravel = ravel_pytree(point)
+
+    def series(operator: Callable[[Array], Array], right: Array) -> Array:
+        right = jnp.where(settled, right, 0)
+        size = jnp.linalg.norm(right)
+
+        def add_term(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            term = right - operator(state[0])
+            return state[0] + term, jnp.linalg.norm(term), state[2] + 1
+
+        def unfinished(state: tuple[Array, Array, Array]) -> Array:
+            # Rounding in an ill-conditioned fit sets a floor, so ask for less as terms go by.
+            wanted = 1e-10 * 10 ** jnp.minimum(state[2] / 5, 5)
+            return (state[1] > wanted * size) & (state[2] < _MOST_TERMS)
+
+        total, last, _ = jax.lax.while_loop(unfinished, add_term, (right, size, jnp.array(0)))
+        return jnp.where(last <= 1e-3 * size, total, jnp.nan)
+
+    root = jax.lax.custom_root(
+        lambda w: w - ravel_pytree(advance(unravel(w)))[0],
+        flat,
+        lambda _, w: w,
+        lambda operator, right: jax.lax.custom_linear_solve(operator, right, series, series),
+    )
+    return unravel(root)
+
+
+def differentiable_if(valid: Array, tree: Any) -> Any:
+    """The tree itself, with NaN for every derivative unless ``valid``."""
+    factor = jnp.where(valid, 1.0, jnp.nan)
+    return jax.tree.map(lambda x: _scale_tangent(x, factor) if eqx.is_inexact_array(x) else x, tree)
+
+
+@jax.custom_jvp
+def _scale_tangent(x: Array, factor: Array) -> Array:
+    return x
+
+
+@_scale_tangent.defjvp
+def _scale_tangent_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return _scale_tangent(*primals), tangents[0] * primals[1]

@@ -1,0 +1,124 @@
+"""The policy-iteration loop, driven by Python on concrete numbers and by XLA under a transform."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..arrays import opaque
+from ..methods.base import Method, Policy
+from ..methods.plan import Weights
+from ..problem.plant import Plant
+from .derivatives import implicit
+from .evaluation import behaviour_windows
+from .rounds import State, finished, first_state, settled, step
+
+
+class Run(NamedTuple):
+    """The outcome of the loop.
+
+    Attributes:
+        weights: Those of the final policy.
+        critic: The critic to report.
+        evaluated: The state whose acting policy that critic was fitted for.
+        first: The state before the first recorded round.
+        trail: The weights after each recorded round, stacked.
+        changes: How far each of them moved the value.
+        count: Rounds made.
+        differentiable: Whether the policy's weights have true derivatives.
+    """
+
+    weights: Weights
+    critic: Any
+    evaluated: State
+    first: State
+    trail: Weights
+    changes: Array
+    count: Array
+    differentiable: Array
+
+
+def iterate(
+    plant: Plant, method: Method, initial: Policy, rounds: int | None, report: Callable[[], Any]
+) -> Run:
+    """Make exactly ``rounds`` rounds, or iterate to convergence, calling ``report`` after each."""
+    windows = behaviour_windows(plant, method)
+    plant, method, initial = jax.device_put((plant, method, initial))
+    viscosity, budget = np.array(method.plan.fitter.viscosity), jax.device_get(method)
+    first = state = before = first_state(plant, method, rounds is not None)
+    trail = []
+    while not (finished(budget, state) if rounds is None else state.count == rounds):
+        before, state = state, _to_host(step(plant, method, initial, windows, state, viscosity))
+        trail.append((state.weights, state.change))
+        report()
+    stacked, changes = jax.tree.map(lambda *leaves: np.stack(leaves), *trail)
+    if rounds is not None:
+        return Run(
+            state.weights,
+            state.weights.critic,
+            before,
+            first,
+            stacked,
+            changes,
+            state.count,
+            np.array(True),
+        )
+    state = state._replace(inertia=np.zeros(()))
+    critic = step(plant, method, initial, windows, state, np.zeros(())).weights.critic
+    return Run(state.weights, critic, state, first, stacked, changes, state.count, settled(state))
+
+
+def _to_host(state: State) -> State:
+    """Fetch the few numbers that decide whether to go on."""
+    scalars = jax.device_get(state._replace(weights=None, values=None))  # type: ignore[arg-type]
+    return scalars._replace(weights=state.weights, values=state.values)
+
+
+@functools.partial(jax.jit, static_argnames="rounds")
+def iterate_traced(plant: Plant, method: Method, initial: Policy, rounds: int | None) -> Run:
+    """`iterate` as one differentiable program. Without ``rounds`` it records the last round only."""
+    plant, method, initial = opaque((plant, method, initial))
+    windows = behaviour_windows(plant, method)
+    viscosity = jnp.array(method.plan.fitter.viscosity, float)
+    first = jax.tree.map(jnp.asarray, first_state(plant, method, rounds is not None))
+
+    if rounds is not None:
+
+        def advance(pair: tuple[State, State], _: None) -> tuple[tuple[State, State], Any]:
+            state = step(plant, method, initial, windows, pair[1], viscosity)
+            return (pair[1], state), (state.weights, state.change)
+
+        (before, state), (trail, changes) = jax.lax.scan(advance, (first, first), length=rounds)
+        return Run(
+            state.weights,
+            state.weights.critic,
+            before,
+            first,
+            trail,
+            changes,
+            state.count,
+            jnp.array(True),
+        )
+
+    fixed = jax.lax.stop_gradient((plant, method, initial, windows))
+    state = jax.lax.while_loop(
+        lambda state: ~finished(fixed[1], state),
+        lambda state: step(*fixed, state, viscosity),
+        jax.lax.stop_gradient(first),
+    )
+    at_rest, state = settled(state), state._replace(inertia=jnp.zeros(()), fresh=jnp.array(False))
+
+    def once_more(weights: Weights, viscosity: Array) -> Weights:
+        return step(
+            plant, method, initial, windows, state._replace(weights=weights), viscosity
+        ).weights
+
+    weights = implicit(lambda weights: once_more(weights, viscosity), state.weights, at_rest)
+    last = Weights(once_more(weights, jnp.zeros(())).critic, weights.actor)
+    trail, changes = jax.tree.map(lambda leaf: leaf[None], (last, state.change))
+    state = state._replace(weights=weights)
+    return Run(weights, last.critic, state, state, trail, changes, state.count, at_rest)

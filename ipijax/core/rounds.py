@@ -1,0 +1,144 @@
+"""One round of policy iteration, and when to stop.
+
+Policy iteration needs an admissible start. To do without one, a round may carry *inertia* α: the
+discount rate is raised by α, and α times the previous value is added to the reward. A high enough
+rate makes any policy's return finite, and the added reward leaves the optimum a fixed point at
+every α. Such a round is an implicit step of length 1/α along the finite-horizon problem, whose
+value tends to the optimal one. α is lowered as the value stops moving; at zero the round is the
+paper's.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..arrays import chunked_map, span
+from ..fitters.rows import Rows
+from ..improvement.policies import Either
+from ..methods.base import Method, Policy
+from ..methods.plan import Weights
+from ..problem.plant import Plant
+from ..windows.window import Window
+from .evaluation import bellman_rows, equations
+
+_PATIENCE = 8
+
+
+class State(NamedTuple):
+    """What the loop carries.
+
+    Attributes:
+        weights: The last critic, and the policy improved from it.
+        fresh: Whether the initial policy acts, there being no weights yet.
+        values: The last value at the windows' starts.
+        inertia: The next round's α.
+        change: How far the last round moved the value, as a share of its range.
+        least: The least such move so far, in the value's units.
+        stale: Rounds since that one.
+        count: Rounds made.
+    """
+
+    weights: Weights
+    fresh: Array
+    values: Array
+    inertia: Array
+    change: Array
+    least: Array
+    stale: Array
+    count: Array
+
+
+def first_state(plant: Plant, method: Method, plain: bool) -> State:
+    """Before any round. ``plain`` starts from the initial policy, without inertia."""
+    plan = method.plan
+    fresh = plain or plan.start is None
+    return State(
+        weights=method.blank(plant) if fresh else plan.start,
+        fresh=np.array(fresh),
+        values=np.zeros(len(plan.starts.states)) if fresh else _resumed_values(plant, method),
+        inertia=np.zeros(()) if plain else plan.inertia,
+        change=np.array(np.inf),
+        least=np.array(np.inf),
+        stale=np.array(0),
+        count=np.array(0),
+    )
+
+
+@jax.jit
+def _resumed_values(plant: Plant, method: Method) -> Array:
+    start = method.plan.start
+    policy = method.policy(start, plant.seen_by(method.model_free))
+    return chunked_map(method.value(start.critic, policy), method.plan.starts.states)
+
+
+def acting_policy(plant: Plant, method: Method, initial: Policy, state: State) -> Policy:
+    """The policy that the next round evaluates."""
+    return Either(
+        state.fresh, initial, method.policy(state.weights, plant.seen_by(method.model_free))
+    )
+
+
+@jax.jit
+def step(
+    plant: Plant,
+    method: Method,
+    initial: Policy,
+    windows: Window | None,
+    state: State,
+    viscosity: Array,
+) -> State:
+    """Evaluate the acting policy and improve on it."""
+    plan, policy = method.plan, acting_policy(plant, method, initial, state)
+    rows = _with_inertia(bellman_rows(plant, method, policy, windows), method, policy, state)
+    asked = equations(plant, method, policy, rows)
+    critic = plan.fitter.fit(method.basis, asked, state.weights.critic, viscosity)
+
+    values = chunked_map(method.value(critic, policy), plan.starts.states)
+    move = jax.lax.stop_gradient(jnp.std(values - state.values))
+    change = move / jax.lax.stop_gradient(span(values))
+    # While the value still grows at a rate near α, some path is outrunning the discount.
+    kept = jnp.clip(10 * change, jnp.where(change > 1e-3, plan.decay, plan.decay**4), 1)
+    inertia = jnp.where(state.inertia * method.time_scale > 1e-6, kept * state.inertia, 0)
+    progress = (move < 0.9 * state.least) | (state.inertia > 0)
+    return State(
+        weights=method.improve(critic, plant.seen_by(method.model_free)),
+        fresh=jnp.array(False),
+        values=values,
+        inertia=inertia,
+        change=change,
+        least=jnp.where(state.inertia > 0, jnp.inf, jnp.where(progress, move, state.least)),
+        stale=jnp.where(progress, 0, state.stale + 1),
+        count=state.count + 1,
+    )
+
+
+def finished(method: Method, state: State) -> Array:
+    """Whether more rounds would not help. Uses no JAX operation on concrete numbers."""
+    converged = (state.change < method.basis.accuracy / 10) | (settled(state) & (state.stale > 0))
+    stopped = (
+        (state.inertia == 0) & (state.least < np.inf) & (converged | (state.stale >= _PATIENCE))
+    )
+    return stopped | (state.count >= method.plan.rounds) | (state.change != state.change)
+
+
+def settled(state: State) -> Array:
+    """Whether the weights are a fixed point of the iteration."""
+    return (state.change < 1e-6) & (state.inertia == 0)
+
+
+def _with_inertia(rows: Rows, method: Method, policy: Policy, state: State) -> Rows:
+    def readout(x: Array) -> Array:
+        u = policy(x)
+        return method.readout(u, u)
+
+    share, each = state.inertia * method.window, len(rows.target) // len(state.values)
+    extra = jnp.repeat(chunked_map(readout, method.plan.starts.states), each, axis=0)
+    return dataclasses.replace(
+        rows,
+        weights=rows.weights.at[:, 0].add(share * extra),
+        target=rows.target + share * jnp.repeat(state.values, each),
+    )

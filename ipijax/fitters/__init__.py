@@ -1,0 +1,1 @@
+"""From Bellman residuals to the critic's weights."""

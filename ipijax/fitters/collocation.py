@@ -1,0 +1,67 @@
+"""Matrix-free collocation: the spline that meets one Bellman equation at each of its knots."""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.sparse.linalg import bicgstab
+
+from ..bases import Splines
+from .rows import Equations, Fitter
+
+
+class Collocation(Fitter):
+    """Solves for the values at the knots by BiCGSTAB, in time and memory linear in their number.
+
+    It needs one two-point row for each knot, starting there. Exact interpolation rings at the
+    kinks of an optimal value and improvement then chases the ripples, so during the iteration the
+    spline is blended with a local average, which acts as a viscosity.
+    """
+
+    viscosity: ClassVar[float] = 0.5
+
+    def memory(self, basis: Splines, unknowns: int) -> float:
+        return 8.0 * (unknowns * (4 ** (basis.domain.size + 1) + 32) + 6 * max(basis.shape) ** 2)
+
+    def fit(self, basis: Splines, equations: Equations, previous: Any, viscosity: Array) -> Array:
+        rows, boundary = equations.bellman, equations.boundary
+        here, there = rows.weights[:, 0, 0], rows.weights[:, 1, 0]
+        # Extrapolating to ends beyond the domain would make the system unstable.
+        index, values = jax.vmap(lambda x: basis.stencil(basis.inside(x)), out_axes=1)(
+            rows.points[:, 1]
+        )
+        goal_index, goal_values = basis.stencil(boundary.points[0, 0])
+        undiscounted = boundary.weights[0, 0, 0] != 0
+
+        def level(weights: Array) -> Array:
+            return jnp.where(undiscounted, goal_values @ weights[goal_index], 0)
+
+        def left_side(at_knots: Array) -> Array:
+            # Without a discount constants are in the null space; adding the goal's value to
+            # every row removes it, and absorbs the running cost that viscosity leaves there.
+            weights = basis.interpolate(at_knots, viscosity)
+            return (
+                here * at_knots + there * jnp.sum(values * weights[index], axis=0) + level(weights)
+            )
+
+        start = jax.lax.stop_gradient(
+            jax.vmap(basis.combine, (None, 0))(previous, rows.points[:, 0])
+        )
+        step = jax.lax.custom_linear_solve(
+            left_side, rows.target - left_side(start[:, 0]), _solve, _solve
+        )
+        weights = basis.interpolate(start[:, 0] + step, viscosity)
+        weights -= level(weights)
+        slopes = jax.vmap(lambda row: row.design(basis)[0])(boundary)[1:]
+        normal = slopes @ slopes.T
+        normal += (1e-12 * jnp.trace(normal) + 1e-100) * jnp.eye(len(normal))
+        return (weights - jnp.linalg.solve(normal, slopes @ weights) @ slopes)[:, None]
+
+
+def _solve(operator: Any, right: Array) -> Array:
+    """NaN where the system could not be solved."""
+    size = jnp.linalg.norm(right) + 1e-300
+    solution = bicgstab(operator, right / size, tol=1e-8, maxiter=1500)[0]
+    miss = jnp.linalg.norm(operator(solution) - right / size)
+    return jnp.where(miss < 1e-3, size * solution, jnp.nan)

@@ -1,0 +1,92 @@
+"""Bellman equations as linear conditions on a critic, and what a fitter is."""
+
+import abc
+from typing import Any, ClassVar, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ..bases import Basis
+
+
+class Rows(eqx.Module):
+    """One condition on a critic C with K outputs, or a batch of them along a leading axis:
+
+        Σⱼ C(points[j])·weights[j] + Σⱼ ∇C₀(points[j])·directions[j] = target.
+
+    Attributes:
+        points: (J, n).
+        weights: (J, K).
+        target: A number.
+        directions: (J, n), or ``None`` if no gradient enters.
+        grid: For a batch whose first points run over a grid, each repeated equally often: the
+            axes of that grid.
+    """
+
+    points: Array
+    weights: Array
+    target: Array
+    directions: Array | None = None
+    grid: tuple[Array, ...] | None = None
+
+    @property
+    def batch(self) -> "Rows":
+        """The rows alone, every leaf with the batch as its leading axis."""
+        return Rows(self.points, self.weights, self.target, self.directions)
+
+    def residual(self, basis: Basis, critic: Any) -> Array:
+        """The left side less the target, for one row."""
+        total = jnp.sum(jax.vmap(basis.combine, (None, 0))(critic, self.points) * self.weights)
+        if self.directions is not None:
+            total += jnp.sum(
+                jax.vmap(basis.slope, (None, 0))(critic, self.points) * self.directions
+            )
+        return total - self.target
+
+    def factors(self, basis: Basis) -> tuple[Array, Array]:
+        """F of shape (J, N) and A of shape (J, K), such that one row's design is A'F."""
+        if self.directions is None:
+            return jax.vmap(basis.features)(self.points), self.weights
+        features, along = jax.jvp(jax.vmap(basis.features), (self.points,), (self.directions,))
+        first = jnp.eye(1, self.weights.shape[1])
+        return jnp.vstack([features, along.sum(0)]), jnp.vstack([self.weights, first])
+
+    def design(self, basis: Basis) -> Array:
+        """One row's coefficients of the weights, of shape (K, N)."""
+        features, weights = self.factors(basis)
+        return jnp.sum(weights[:, :, None] * features[:, None, :], axis=0)
+
+
+class Equations(NamedTuple):
+    """All that one policy evaluation asks of the critic.
+
+    Attributes:
+        bellman: One row for each window.
+        constraints: Further groups of rows, such as (40).
+        boundary: The boundary condition (15) of an undiscounted problem: the value's level, then
+            its slopes. Rows that do not apply are zero.
+        action_degrees: For each output, the degree in the action of what it multiplies.
+    """
+
+    bellman: Rows
+    constraints: tuple[Rows, ...]
+    boundary: Rows
+    action_degrees: tuple[int, ...]
+
+
+class Fitter(eqx.Module):
+    """Turns equations into weights."""
+
+    #: The viscosity that keeps the iteration stable with this fitter. The reported value is
+    #: evaluated without it.
+    viscosity: ClassVar[float] = 0.0
+
+    @abc.abstractmethod
+    def fit(self, basis: Any, equations: Equations, previous: Any, viscosity: Array) -> Any:
+        """The weights, differentiable in the equations. ``previous`` is only a starting point."""
+
+    @abc.abstractmethod
+    def memory(self, basis: Any, unknowns: int) -> float:
+        """The bytes that a fit needs besides the rows."""

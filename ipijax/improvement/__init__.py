@@ -1,0 +1,1 @@
+"""From a critic to the next policy."""

@@ -1,0 +1,133 @@
+"""Maximising a function of the action over the action box."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..arrays import clip, corners, scatter
+from ..problem.box import Box
+
+Objective = Callable[[Array], Array]
+
+_STEP_LENGTHS = np.array([0.0, 1.0, 0.4, 0.1, 0.01])
+_REACHES = 4.0 ** np.arange(1, 11)
+
+
+class Maximiser(eqx.Module):
+    """Finds the best action, globally as far as a spread of candidates can tell.
+
+    Attributes:
+        limits: The hard limits, which may be infinite.
+        usual: A finite box within them, where good actions are expected.
+        bounded: False only if no limit is finite.
+    """
+
+    limits: Box
+    usual: Box
+    bounded: bool = eqx.field(static=True)
+
+    def __call__(self, objective: Objective, degree: float) -> Array:
+        """The maximiser of an objective that is a polynomial of at most this degree, if finite."""
+        centre, m = self.usual.centre, self.limits.size
+        if degree > 2:
+            return self._climb(objective, self.candidates(), 6 + 2 * m)
+        slope, curvature = _expansion(objective, centre)
+        summit = centre + _newton(slope, curvature, 1e6 * self.usual.radius)
+        if not self.bounded:
+            return summit
+
+        def quadratic(u: Array) -> Array:
+            return (slope + curvature @ (u - centre) / 2) @ (u - centre)
+
+        starts = jnp.vstack([self._feasible(summit), self._corners()])
+        return _best(quadratic, starts) if m == 1 else self._climb(quadratic, starts, 2 + 2 * m)
+
+    def separable(self, slope: Array, penalty: Any) -> Array:
+        """The maximiser of slope·u − penalty(u): equation (30), kept within the limits."""
+        if penalty.decoupled:
+            return self._feasible(penalty.best(slope))
+        return self(lambda u: slope @ u - penalty(u), 2)
+
+    def candidates(self) -> Array:
+        """Actions across the usual range, at the corners, at zero and far out along each axis."""
+        m = self.limits.size
+        spread = np.linspace(0, 1, 25)[:, None] if m == 1 else scatter(32 * m, m)
+        outward = np.kron(_REACHES[:, None], np.vstack([np.eye(m), -np.eye(m)]))
+        shares = np.vstack([np.full(m, 0.5), spread, (1 + outward) / 2])
+        points = jnp.vstack([jnp.zeros(m), jax.vmap(self.usual.at)(shares), self._corners()])
+        return jax.vmap(self._feasible)(points)
+
+    def _corners(self) -> Array:
+        low = jnp.where(jnp.isfinite(self.limits.low), self.limits.low, self.usual.low)
+        high = jnp.where(jnp.isfinite(self.limits.high), self.limits.high, self.usual.high)
+        return jax.vmap(lambda side: jnp.where(side, low, high))(corners(len(low), 32) > 0)
+
+    def _feasible(self, u: Array) -> Array:
+        return clip(u, self.limits.low, self.limits.high) if self.bounded else u
+
+    def _direction(self, objective: Objective, u: Array) -> tuple[Array, Array]:
+        """Newton's step in the actions that no limit holds, and the gradient."""
+        slope, curvature = _expansion(objective, u)
+        held = ((u <= self.limits.low) & (slope < 0)) | ((u >= self.limits.high) & (slope > 0))
+        free = ~held & jnp.isfinite(slope) & jnp.isfinite(jnp.diagonal(curvature))
+        curvature = jnp.where(free[:, None] & free[None, :], curvature, 0)
+        reach = 4 * (self.usual.radius + jnp.abs(u - self.usual.centre))
+        return _newton(jnp.where(free, slope, 0), curvature, reach), slope
+
+    def _climb(self, objective: Objective, starts: Array, rounds: int) -> Array:
+        """Projected Newton ascent from the best start."""
+        low, high = self.limits.low, self.limits.high
+
+        def ascend(_: Any, u: Array) -> Array:
+            step = self._direction(objective, u)[0]
+            room = jnp.where(step > 0, high - u, u - low)
+            # Stopping at the first limit in the way always gains, even where projection loses.
+            blocked = jnp.min(jnp.where((room > 0) & (step != 0), room / jnp.abs(step), 1.0))
+            lengths = jnp.append(_STEP_LENGTHS, jnp.minimum(blocked * (1 + 1e-12), 1.0))
+            return _best(
+                objective, jax.vmap(lambda length: self._feasible(u + length * step))(lengths)
+            )
+
+        def polish(_: Any, u: Array) -> Array:
+            # Comparing values finds the summit to half the digits. Two plain Newton steps give
+            # the rest, and by the implicit function theorem its first three derivatives.
+            step = self._direction(objective, u)[0]
+            return self._feasible(u + jnp.where(jnp.abs(step) < 1e-5 * self.usual.radius, step, 0))
+
+        search, constants = jax.closure_convert(
+            lambda starts: jax.lax.fori_loop(0, rounds, ascend, _best(objective, starts)), starts
+        )
+        u = jax.lax.stop_gradient(search(*jax.lax.stop_gradient((starts, *constants))))
+        return jax.lax.fori_loop(
+            0, 2, polish, jnp.where(u <= low, low, jnp.where(u >= high, high, u))
+        )
+
+
+def _best(objective: Objective, actions: Array) -> Array:
+    values = jax.vmap(objective)(actions)
+    return actions[jnp.argmax(jnp.where(jnp.isnan(values), -jnp.inf, values))]
+
+
+def _expansion(objective: Objective, u: Array) -> tuple[Array, Array]:
+    curvature, slope = jax.jacfwd(lambda u: (jax.grad(objective)(u),) * 2, has_aux=True)(u)
+    return slope, curvature
+
+
+def _newton(slope: Array, curvature: Array, reach: Array) -> Array:
+    """−curvature⁻¹ slope by elimination, with pivots forced positive so that the step ascends.
+
+    Written out because a batch of tiny LAPACK calls is slow, and cannot be exported.
+    """
+    m = len(slope)
+    table = jnp.concatenate([-curvature, slope[:, None]], axis=1)
+    for k in range(m):
+        pivot = jnp.maximum(jnp.abs(table[k, k]), jnp.abs(table[k, m]) / reach[k])
+        row = table[k] / jnp.where(pivot > 0, pivot, 1.0)
+        others = table - table[:, k, None] * row[None, :]
+        table = jnp.where(np.arange(m)[:, None] == k, row[None, :], others)
+    return table[:, m]

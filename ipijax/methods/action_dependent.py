@@ -1,0 +1,108 @@
+"""What IAPI and IQPI share: a critic over states and actions, and its maximisation."""
+
+import abc
+import dataclasses
+from typing import Any, ClassVar, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..arrays import chunked_map, scatter
+from ..bases import Basis, Polynomials
+from ..checks import as_count, as_counts
+from ..improvement.actor import Actor, train
+from ..improvement.policies import BestOfTable
+from ..problem.box import Box
+from ..problem.plant import Plant
+from .base import OffPolicy, Policy, optional
+from .plan import Weights
+
+
+class ActionDependent(OffPolicy):
+    """A method whose critic ends in one output for each feature ψ(u) of the action.
+
+    Args:
+        action_basis: ψ. By default polynomials, of degree 2 where that is exact.
+        optimizer: An optax optimiser. With one, the next policy is an actor over the state basis,
+            trained by gradient ascent from zero (appendix D.3). Without, it is the exact maximiser
+            of the critic at each state.
+        actor_steps: The optimiser's steps in each round.
+        anchors: The states at which the actor is trained and (40) is imposed: a number, or a count
+            for each axis of a grid. By default those at which windows start.
+    """
+
+    action_basis: Any = None
+    optimizer: Any = eqx.field(static=True, default=None)
+    actor_steps: int = eqx.field(
+        static=True, default=100, converter=lambda n: as_count(n, "actor_steps")
+    )
+    anchors: Any = eqx.field(static=True, default=None, converter=optional(as_counts, "anchors"))
+
+    model_free: ClassVar[bool] = True
+
+    def __check_init__(self) -> None:
+        if self.optimizer is not None and not hasattr(self.optimizer, "update"):
+            raise TypeError(
+                f"optimizer must be one such as optax.adam(0.1), not {self.optimizer!r}."
+            )
+
+    @property
+    @abc.abstractmethod
+    def gain(self) -> Array:
+        """The advantage, up to a term in x alone, over the critic's action-dependent part."""
+
+    def complete(self, plant: Plant, usual: Box) -> Self:
+        degree = 2 if plant.action_degree <= 2 else 6 if usual.size == 1 else 4
+        basis = self.action_basis or Polynomials(degree)
+        return dataclasses.replace(self, action_basis=basis.place(usual))
+
+    def trial_actions(self, usual: Box, states: int) -> Array:
+        each, m = min(self.action_basis.count + 1, 8), usual.size
+        shares = scatter(each, m)[None] + np.random.default_rng(0).random((states, 1, m))
+        return usual.at(shares % 1)
+
+    def action_degrees(self, actions: int) -> tuple[int, ...]:
+        if isinstance(self.action_basis, Polynomials):
+            # Terms of high order in the action alone must survive a low degree in the state.
+            return tuple(min(degree, 2) for degree in self.action_basis.degrees)
+        return (0,) * self.action_basis.count
+
+    def blank(self, plant: Plant) -> Weights:
+        actor = None if self.optimizer is None else self.basis.initial(plant.actions.size)
+        return super().blank(plant)._replace(actor=actor)
+
+    def improve(self, critic: Any, plant: Plant) -> Weights:
+        if self.optimizer is None:
+            return Weights(critic, None)
+        states = (self.plan.anchors or self.plan.starts).states
+        outputs = chunked_map(lambda x: self.basis.combine(critic, x), states)
+        table = self.gain * outputs[:, -self.action_basis.count :]
+        bases = self.basis, self.action_basis
+        return Weights(
+            critic, train(*bases, table, states, plant.actions, self.optimizer, self.actor_steps)
+        )
+
+    def policy(self, weights: Weights, plant: Plant) -> Policy:
+        if weights.actor is not None:
+            return Actor(self.basis, weights.actor, plant.actions)
+        maximiser = self.maximiser(plant)
+        return BestOfTable(self.basis, self.action_basis, weights.critic, self.gain, maximiser)
+
+    def action_features(self, actions: Array) -> Array:
+        return jax.vmap(self.action_basis.features)(actions)
+
+
+class OverActions(eqx.Module):
+    """The critic's action-dependent part, times a scale."""
+
+    basis: Basis
+    action_basis: Basis
+    critic: Any
+    scale: Array
+
+    def __call__(self, x: Array, u: Array) -> Array:
+        outputs = self.basis.combine(self.critic, x)[-self.action_basis.count :]
+        return self.scale * jnp.sum(outputs * self.action_basis.features(u))

@@ -1,0 +1,34 @@
+"""Integral explorized policy iteration: algorithms 4a and 4b."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ..fitters.rows import Rows
+from ..problem.box import Box
+from ..problem.plant import Plant
+from ..windows.window import Window
+from .base import OffPolicy, Policy
+
+
+class IEPI(OffPolicy):
+    """Equation (50), with Z = R(x, π) − ∇v·(f_c(x, U) − f_c(x, π)).
+
+    The correction makes up for following the behaviour and not the policy. It needs the coupling
+    but not the drift; for affine dynamics it is algorithm 4b's. See `Method` and `OffPolicy` for
+    the settings.
+    """
+
+    def trial_actions(self, usual: Box, states: int) -> Array:
+        return usual.centre[None, None, :]
+
+    def row(self, window: Window, policy: Policy, plant: Plant) -> Rows:
+        rate, coupling = plant.discount_rate, jax.vmap(plant.coupling)
+        integral, target = window.integral(rate), jax.vmap(policy)(window.x)
+        return Rows(
+            points=window.x,
+            weights=window.difference(rate)[:, None],
+            directions=integral[:, None]
+            * (coupling(window.x, window.u) - coupling(window.x, target)),
+            target=jnp.sum(integral * jax.vmap(plant.reward)(window.x, target)),
+        )

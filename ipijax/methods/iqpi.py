@@ -1,0 +1,88 @@
+"""Integral Q-policy iteration: algorithms 3a and 3b."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ..checks import is_traced, optional_floats, require_positive
+from ..fitters.rows import Rows
+from ..problem.box import Box
+from ..problem.plant import Plant
+from ..windows.window import Window
+from .action_dependent import ActionDependent, OverActions
+from .base import Policy
+
+
+class IQPI(ActionDependent):
+    """Equation (42) with Z = κ₁R − κ₂q(x, U) + κ₃q(x, π(x)), where κ₃ = κ₂ − ln(β/γ).
+
+    One function q = κ₁(v + a/κ₂) is learned and maximised, so no model is needed. See `Method`,
+    `OffPolicy` and `ActionDependent` for the other settings.
+
+    Args:
+        beta: β, the weighting per unit of time; γ by default. Given alone it selects algorithm
+            3b, κ₁ = κ₂ = ln(β/γ), unless that is zero.
+        kappa1: κ₁. If only one of the two is given the other equals it; by default both are one
+            over the time scale.
+        kappa2: κ₂, of the same sign.
+    """
+
+    beta: Any = eqx.field(default=None, converter=optional_floats)
+    kappa1: Any = eqx.field(default=None, converter=optional_floats)
+    kappa2: Any = eqx.field(default=None, converter=optional_floats)
+
+    def __check_init__(self) -> None:
+        require_positive(self.beta, "beta")
+        given = [kappa for kappa in (self.kappa1, self.kappa2) if kappa is not None]
+        if given and not is_traced(given) and not 0 < given[0] * given[-1] < jnp.inf:
+            raise ValueError("kappa1 and kappa2 must be finite, not zero, and of the same sign.")
+
+    @property
+    def gain(self) -> Array:
+        return self.kappa2
+
+    def complete(self, plant: Plant, usual: Box) -> Self:
+        default = 1 / self.time_scale
+        if self.beta is not None:
+            simplified = jnp.log(self.beta) + plant.discount_rate
+            default = jnp.where(jnp.abs(simplified) > 1e-9 * default, simplified, default)
+        given = [kappa for kappa in (self.kappa1, self.kappa2) if kappa is not None] or [default]
+        return dataclasses.replace(
+            super().complete(plant, usual), kappa1=given[0], kappa2=given[-1]
+        )
+
+    def row(self, window: Window, policy: Policy, plant: Plant) -> Rows:
+        # The critic is q/κ₁, so this is (42) divided by κ₁.
+        rate = plant.discount_rate if self.beta is None else -jnp.log(self.beta)
+        kappa3, integral = self.kappa2 + rate - plant.discount_rate, window.integral(rate)
+        taken = self.action_features(window.u)
+        target = self.action_features(jax.vmap(policy)(window.x))
+        weights = (window.difference(rate) - kappa3 * integral)[:, None] * target
+        weights += self.kappa2 * integral[:, None] * taken
+        return Rows(
+            window.x, weights, jnp.sum(integral * jax.vmap(plant.reward)(window.x, window.u))
+        )
+
+    def readout(self, u: Array, reference: Array) -> Array:
+        return self.action_basis.features(u)
+
+    def value(self, critic: Any, policy: Policy) -> Callable[[Array], Array]:
+        return _OnPolicy(OverActions(self.basis, self.action_basis, critic, jnp.ones(())), policy)
+
+    def extras(self, critic: Any) -> dict[str, Callable[..., Array]]:
+        return {"q": OverActions(self.basis, self.action_basis, critic, self.kappa1)}
+
+
+class _OnPolicy(eqx.Module):
+    """v(x) = q(x, π(x))/κ₁, equation (45)."""
+
+    q: OverActions
+    policy: Policy
+
+    def __call__(self, x: Array) -> Array:
+        return self.q(x, self.policy(x))

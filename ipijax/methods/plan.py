@@ -1,0 +1,63 @@
+"""The choices that the solver makes for a method on a problem."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+from jax import Array
+
+from ..fitters.rows import Fitter
+from ..problem.box import Box
+from ..problem.goal import Goal, Units
+
+
+class Weights(NamedTuple):
+    """The critic's weights, and the actor's if there is one."""
+
+    critic: Any
+    actor: Array | None
+
+
+class Points(NamedTuple):
+    """States, one a row, and the axes of their grid if they form one."""
+
+    states: Array
+    grid: tuple[Array, ...] | None = None
+
+
+class Plan(eqx.Module):
+    """With a plan, a method needs no concrete numbers and runs under any transform.
+
+    Attributes:
+        domain: Where the critic is fitted: the problem's box, and room for paths that leave it.
+        usual: The finite range of actions that is explored.
+        starts: The S states at which windows start.
+        actions: (S, U, m) actions with which off-policy windows start.
+        anchors: The states at which (40) is imposed and the actor is trained, if not the starts.
+        units: Typical sizes of a time, the actions and the reward.
+        goal: Where an undiscounted problem comes to rest.
+        fitter: What turns the Bellman equations into weights.
+        start: Weights to resume from when iterating to convergence.
+        inertia: The extra discount rate of the first round; see `ipijax.core.rounds`.
+        decay: The share of the inertia that one round keeps, at least, while the value moves.
+        rounds: The most rounds to make.
+        stiff: Whether closed loops are simulated by an implicit solver.
+    """
+
+    domain: Box
+    usual: Box
+    starts: Points = eqx.field(repr=False)
+    actions: Array | None = eqx.field(repr=False)
+    anchors: Points | None = eqx.field(repr=False)
+    units: Units
+    goal: Goal
+    fitter: Fitter
+    start: Weights | None = eqx.field(repr=False)
+    inertia: Any
+    decay: Any
+    rounds: Any
+    stiff: bool = eqx.field(static=True)
+
+    def describe(self, window: Array) -> str:
+        """The windows and their fitter, in words."""
+        count = len(self.starts.states) * (1 if self.actions is None else self.actions.shape[1])
+        return f"{count:,} of length {float(window):.3g}, fitted by {type(self.fitter).__name__}"

@@ -1,0 +1,212 @@
+"""A user's function, traced into a formula and the numbers that it uses.
+
+Every entry point traces the user's functions afresh, so an answer is never stale. The formula is
+compared by structure and the numbers are array leaves, so a function that differs only in its
+numbers (arguments, closed-over arrays, literals) reuses the compiled core, and derivatives reach
+the values that it closes over.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend import core
+
+from ..checks import is_traced
+
+_LINEAR = frozenset(
+    {"add", "add_any", "sub", "neg", "concatenate", "stack", "unstack", "split", "slice", "pad"}
+    | {"broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "reduce_sum", "copy", "tile"}
+)
+_LINEAR_IN_FIRST = frozenset({"div", "gather", "dynamic_slice"})
+
+
+class _Slot(NamedTuple):
+    number: int
+
+
+class _Step(NamedTuple):
+    primitive: Any
+    params: dict[str, Any]
+    inputs: tuple[Any, ...]  # Slots, or literals that are part of the formula.
+    outputs: tuple[_Slot, ...]
+
+
+class Formula:
+    """A straight-line program over numbered slots, with nested ``jit`` calls inlined."""
+
+    def __init__(self, closed: core.ClosedJaxpr):
+        self._slots = 0
+        self._steps: list[_Step] = []
+        self._arrays: dict[_Slot, Any] = {}
+        self._scalars: dict[_Slot, float] = {}
+        self._inputs = [self._slot() for _ in closed.in_avals]
+        (self._output,) = self._inline(closed, self._inputs)
+        steps = [(s.primitive, _fingerprint(s.params), _fingerprint(s.inputs)) for s in self._steps]
+        self._key = (tuple(steps), _fingerprint(self._output), *self._arrays, None, *self._scalars)
+        self._hash = hash(self._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Formula) and self._key == other._key
+
+    def take_numbers(self) -> tuple[np.ndarray, tuple[Any, ...]]:
+        """Hand over the literals and captured arrays; compilation caches must not keep them."""
+        numbers = np.array(list(self._scalars.values()), float), tuple(self._arrays.values())
+        self._arrays = dict.fromkeys(self._arrays)
+        return numbers
+
+    def run(self, scalars: Array, arrays: Sequence[Array], inputs: Sequence[Array]) -> Array:
+        values = dict(zip([*self._arrays, *self._inputs], [*arrays, *inputs], strict=True))
+        values |= {slot: scalars[k] for k, slot in enumerate(self._scalars)}
+
+        def read(operand: Any) -> Any:
+            return values[operand] if isinstance(operand, _Slot) else operand
+
+        for primitive, params, operands, outputs in self._steps:
+            out = primitive.bind(*map(read, operands), **primitive.get_bind_params(params))
+            values.update(zip(outputs, out if primitive.multiple_results else [out], strict=True))
+        return read(self._output)
+
+    def degree(self, position: int) -> float:
+        """An upper bound on the polynomial degree in one input; infinite if none is evident."""
+        degrees: dict[_Slot, float] = {self._inputs[position]: 1}
+        for primitive, params, operands, outputs in self._steps:
+            known = [degrees.get(o, 0) if isinstance(o, _Slot) else 0 for o in operands]
+            name, degree = primitive.name, math.inf
+            if not any(known):
+                continue
+            if name in _LINEAR or (name == "select_n" and not known[0]):
+                degree = max(known)
+            elif name == "convert_element_type" and params["new_dtype"] == np.float64:
+                degree = known[0]
+            elif name in _LINEAR_IN_FIRST and not any(known[1:]):
+                degree = known[0]
+            elif name in ("mul", "dot_general"):
+                degree = sum(known)
+            elif name == "square" or (name == "integer_pow" and params["y"] > 0):
+                degree = known[0] * params.get("y", 2)
+            degrees.update(dict.fromkeys(outputs, degree))
+        return degrees.get(self._output, 0) if isinstance(self._output, _Slot) else 0
+
+    def _slot(self) -> _Slot:
+        self._slots += 1
+        return _Slot(self._slots)
+
+    def _capture(self, value: Any) -> _Slot:
+        slot = self._slot()
+        if not is_traced(value) and np.shape(value) == () and np.result_type(value) == np.float64:
+            self._scalars[slot] = float(value)
+        else:
+            self._arrays[slot] = value if isinstance(value, Array) else np.array(value)
+        return slot
+
+    def _inline(self, closed: core.ClosedJaxpr, inputs: Sequence[Any]) -> list[Any]:
+        jaxpr = closed.jaxpr
+        _check_indices(jaxpr)
+        operands = [*map(self._capture, closed.consts), *inputs]
+        names = dict(zip([*jaxpr.constvars, *jaxpr.invars], operands, strict=True))
+
+        def read(atom: Any, structural: bool = False) -> Any:
+            if not isinstance(atom, core.Literal):
+                return names[atom]
+            is_float = jnp.issubdtype(atom.aval.dtype, jnp.floating)
+            if atom.aval.shape or (is_float and not structural):
+                return self._capture(np.asarray(atom.val, atom.aval.dtype))
+            return atom.val
+
+        for eqn in jaxpr.eqns:
+            operands = [read(atom, eqn.primitive.name == "pow") for atom in eqn.invars]
+            if eqn.primitive.name == "jit":
+                outputs = self._inline(eqn.params["jaxpr"], operands)
+            else:
+                outputs = [self._slot() for _ in eqn.outvars]
+                self._steps.append(_Step(eqn.primitive, eqn.params, (*operands,), (*outputs,)))
+            names.update(zip(eqn.outvars, outputs, strict=True))
+        return [read(atom) for atom in jaxpr.outvars]
+
+
+def _check_indices(jaxpr: core.Jaxpr) -> None:
+    """JAX reads the last entry when a constant index is out of range; that is always a slip."""
+    constants = {}
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name == "select_n" and isinstance(eqn.invars[1], core.Literal):
+            constants[eqn.outvars[0]] = eqn.invars[1].val
+        elif eqn.primitive.name == "dynamic_slice":
+            shape = eqn.invars[0].aval.shape  # type: ignore[attr-defined]
+            for start, length in zip(eqn.invars[1:], shape, strict=True):
+                index = start.val if isinstance(start, core.Literal) else constants.get(start, 0)
+                if index >= length:
+                    raise IndexError(f"index {index} is out of range for shape {shape}")
+
+
+def _fingerprint(item: Any) -> Any:
+    """A hashable summary that is equal for two traces of the same computation."""
+    if isinstance(item, _Slot):
+        return item
+    if isinstance(item, dict):
+        # Custom derivative rules are fresh closures at every trace; their function identifies them.
+        rules = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees")
+        return tuple((name, _fingerprint(v)) for name, v in item.items() if name not in rules)
+    if isinstance(item, tuple | list):
+        return tuple(map(_fingerprint, item))
+    if isinstance(item, core.ClosedJaxpr | core.Jaxpr):
+        jaxpr = getattr(item, "jaxpr", item)
+        made = [var for eqn in jaxpr.eqns for var in eqn.outvars]
+        order = {var: k for k, var in enumerate([*jaxpr.constvars, *jaxpr.invars, *made])}
+
+        def atoms(variables: Sequence[Any]) -> tuple[Any, ...]:
+            return tuple(
+                _fingerprint(np.asarray(v.val)) if isinstance(v, core.Literal) else order[v]
+                for v in variables
+            )
+
+        body = [(e.primitive, _fingerprint(e.params), atoms(e.invars)) for e in jaxpr.eqns]
+        return (*body, atoms(jaxpr.outvars), _fingerprint(getattr(item, "consts", ())))
+    if hasattr(item, "shape") and hasattr(item, "__array__") and not isinstance(item, type):
+        array = np.asarray(item)
+        return array.dtype, array.shape, array.tobytes()
+    return type(item), item
+
+
+_run = jax.jit(Formula.run, static_argnums=0)
+
+
+class Expression(eqx.Module):
+    """A traced function of one or two vectors. It no longer needs the function it came from."""
+
+    formula: Formula = eqx.field(static=True)
+    shape: tuple[int, ...] = eqx.field(static=True)
+    scalars: Any
+    arrays: tuple[Any, ...]
+    parameters: tuple[Any, ...]
+
+    def __init__(
+        self, function: Callable[..., Any], lengths: Sequence[int], parameters: Any = None
+    ):
+        """Trace ``function(*vectors, parameters)`` for vectors of the given lengths."""
+        numbers, rest = eqx.partition(parameters, eqx.is_array)
+        leaves, structure = jax.tree.flatten(numbers)
+
+        def flat(*inputs: Array) -> Array:
+            tree = eqx.combine(jax.tree.unflatten(structure, inputs[len(lengths) :]), rest)
+            return jnp.asarray(function(*inputs[: len(lengths)], tree), float)
+
+        closed = jax.make_jaxpr(flat)(*(np.zeros(length) for length in lengths), *leaves)
+        self.formula = Formula(closed)
+        self.shape = closed.out_avals[0].shape
+        self.scalars, self.arrays = self.formula.take_numbers()
+        self.parameters = tuple(a.copy() if isinstance(a, np.ndarray) else a for a in leaves)
+
+    def __call__(self, *vectors: Array) -> Array:
+        return _run(self.formula, self.scalars, self.arrays, (*vectors, *self.parameters))
+
+    def __repr__(self) -> str:
+        return f"Expression(shape={self.shape})"

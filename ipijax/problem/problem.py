@@ -1,0 +1,88 @@
+"""The optimal control problem."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax import Array
+
+from ..checks import as_floats, is_traced
+from .box import Box
+from .structure import Separable, as_pytree
+
+
+class Problem(eqx.Module):
+    """Maximise ∫ exp(−discount_rate·t) reward(x, u, args) dt subject to ẋ = dynamics(x, u, args).
+
+    The functions take one state of shape (n,) and one action of shape (m,), and are written with
+    ``jax.numpy``. To minimise a cost, return its negative.
+
+    Args:
+        dynamics: A function, a `ControlAffine` or a `Decomposed`; ``None`` to learn from logs.
+        reward: A function or a `Separable`.
+        states: The finite box in which the answer must be right.
+        actions: Hard limits on the action. Left out, they are those of a `SaturatingPenalty`, or
+            else infinite.
+        discount_rate: Per unit of time: −ln γ in the paper's terms. Zero is undiscounted.
+        args: Any pytree, passed to the functions. Its numbers can be differentiated and swept.
+    """
+
+    dynamics: Callable[..., Array] | None
+    reward: Callable[..., Array]
+    states: Box
+    actions: Box | None
+    discount_rate: Any
+    args: Any
+
+    def __init__(
+        self,
+        dynamics: Callable[..., Array] | None,
+        reward: Callable[..., Array],
+        states: Box,
+        actions: Box | None = None,
+        discount_rate: Any = 0.0,
+        args: Any = None,
+    ):
+        self.dynamics = None if dynamics is None else as_pytree(dynamics, "dynamics")
+        self.reward = as_pytree(reward, "reward")
+        self.states = states
+        self.actions = actions
+        self.discount_rate = as_floats(discount_rate, "discount_rate")
+        self.args = numbers_as_arrays(args)
+        self.check()
+
+    def check(self) -> None:
+        """Raise if the problem is known to be malformed."""
+        for name, box in (("states", self.states), ("actions", self.actions or self.states)):
+            if not isinstance(box, Box):
+                raise TypeError(f"{name} must be a Box(low, high), not {box!r}.")
+            if np.shape(box.low) != (box.size,):
+                raise ValueError("This is a batch of problems. Solve it with sweep or jax.vmap.")
+            box.check()
+        if not is_traced(self.states) and not np.isfinite(self.states.radius).all():
+            raise ValueError(
+                "The states Box must be finite. It is where the answer must be right, not a "
+                "constraint: paths may leave it."
+            )
+        if self.actions is not None and any(self.actions.periodic):
+            raise ValueError("The actions Box cannot be periodic. Give one period as its limits.")
+        if np.ndim(self.discount_rate):
+            raise ValueError(
+                f"discount_rate must be one number, not shape {np.shape(self.discount_rate)}."
+            )
+        if not is_traced(self.discount_rate) and not 0 <= float(self.discount_rate) < np.inf:
+            raise ValueError(
+                f"discount_rate must be finite and not negative, but is {self.discount_rate}. "
+                "For a discount factor γ per unit of time, pass −ln γ."
+            )
+        if isinstance(self.reward, Separable):
+            self.reward.penalty.check()
+
+
+def numbers_as_arrays(tree: Any) -> Any:
+    """Turn Python numbers into arrays, so that new values never recompile."""
+    return jax.tree.map(
+        lambda leaf: np.array(leaf) if isinstance(leaf, int | float | np.number) else leaf, tree
+    )

@@ -1,0 +1,152 @@
+"""What `solve` and `evaluate` return."""
+
+import operator
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax import Array
+
+from .checks import is_traced
+from .core.rounds import State
+from .function import StateFunction
+from .improvement.policies import Either
+from .methods.base import Method, Policy
+from .methods.plan import Weights
+from .problem.plant import Plant
+from .report import report
+from .verdict.judge import Verdict
+from .verdict.result import Code, Result
+
+
+class Iterate(NamedTuple):
+    """Round i: the value vᵢ of the policy πᵢ, and the improved policy πᵢ₊₁."""
+
+    value: StateFunction
+    policy: StateFunction
+
+
+class History(eqx.Module):
+    """The rounds of the iteration that gave the answer, as a sequence of `Iterate`.
+
+    Attributes:
+        changes: How far each round moved the value, as a share of its range.
+    """
+
+    changes: Array
+    trail: Weights
+    first: State
+    initial: Policy
+    method: Method
+    plant: Plant
+
+    def __len__(self) -> int:
+        return self.changes.shape[-1]
+
+    def __iter__(self) -> Iterator[Iterate]:
+        return (self[i] for i in range(len(self)))
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[i] for i in range(len(self))[index]]
+        i, n = range(len(self))[operator.index(index)], self.plant.states.size
+        marker = np.zeros(self.changes.shape[:-1])
+
+        def weights(i: int) -> Weights:
+            return self.first.weights if i < 0 else jax.tree.map(lambda leaf: leaf[i], self.trail)
+
+        evaluated = self.method.policy(weights(i - 1), self.plant)
+        if i == 0:
+            evaluated = Either(self.first.fresh, self.initial, evaluated)
+        value = self.method.value(weights(i).critic, evaluated)
+        policy = self.method.policy(weights(i), self.plant)
+        return Iterate(*(StateFunction(f, n, batch_marker=marker) for f in (value, policy)))
+
+    def __repr__(self) -> str:
+        return f"History({len(self)} rounds)"
+
+
+class Answer(eqx.Module):
+    """A value function with its verdict.
+
+    Attributes:
+        value: ``value(x)``, for a state or any batch of them.
+        method: The method, with every automatic choice filled in. Pass it back under a transform.
+        verdict: The evidence in full.
+        tolerance: The error that counts as a success.
+    """
+
+    value: StateFunction
+    method: Method
+    verdict: Verdict
+    tolerance: Array
+
+    @property
+    def success(self) -> Array:
+        """Whether the policy is admissible and ``error`` is within the tolerance."""
+        return self.verdict.code == Code.SUCCESS
+
+    @property
+    def error(self) -> Array:
+        """The estimated rms error of the value over the box, as a share of the value's range."""
+        return self.verdict.error
+
+    @property
+    def result(self) -> Result:
+        """A code with a message."""
+        return Result(self.verdict.code)
+
+    def __repr__(self) -> str:
+        if is_traced(self.verdict) or np.ndim(self.verdict.code):
+            return f"{type(self).__name__}(success={self.success}, error={self.error})"
+        return report(self)
+
+
+class Solution(Answer):
+    """An optimal controller and its value function. See `Answer` for the rest.
+
+    Attributes:
+        policy: ``policy(x)``, for a state or any batch of them.
+        iterations: The rounds of the iteration that gave the answer.
+        history: Those rounds.
+        settled: Whether the policy's derivatives in the problem's parameters can be had.
+    """
+
+    policy: StateFunction
+    iterations: Array
+    history: History
+    settled: Array
+
+    __repr__ = Answer.__repr__
+
+
+class Evaluation(Answer):
+    """The value of one policy, with the method's own function of it. See `Answer` for the rest."""
+
+    functions: dict[str, StateFunction]
+
+    __repr__ = Answer.__repr__
+
+    @property
+    def advantage(self) -> StateFunction:
+        """IAPI's ``advantage(x, u)``, equation (37)."""
+        return self._own("advantage", "IAPI")
+
+    @property
+    def q(self) -> StateFunction:
+        """IQPI's ``q(x, u)``, equation (44)."""
+        return self._own("q", "IQPI")
+
+    @property
+    def c(self) -> StateFunction:
+        """ICPI's ``c(x)``, equation (51)."""
+        return self._own("c", "ICPI")
+
+    def _own(self, name: str, owner: str) -> StateFunction:
+        if name not in self.functions:
+            raise AttributeError(
+                f"{self.method.name} does not learn {name}. Evaluate with {owner}()."
+            )
+        return self.functions[name]

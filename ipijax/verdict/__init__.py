@@ -1,0 +1,1 @@
+"""Judging an answer by evidence that the fit did not use."""

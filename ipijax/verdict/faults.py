@@ -1,0 +1,62 @@
+"""Faults in the problem itself, found by probing its functions inside the boxes."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..arrays import scatter
+from ..problem.box import Box
+from ..problem.penalties import QuadraticPenalty
+from ..problem.plant import Plant
+from .result import Code
+
+
+def first_fault(*pairs: tuple[Array, Code]) -> Array:
+    """The code of the first condition that holds, or success."""
+    return jnp.select([held for held, _ in pairs], [int(code) for _, code in pairs], 0)
+
+
+@functools.partial(jax.jit, static_argnames="needs_affine")
+def inspect(plant: Plant, usual: Box, needs_affine: bool) -> tuple[Array, Array, Array]:
+    """A code, and a state and an action at which a function is not finite, if there are any."""
+    n, m = plant.states.size, plant.actions.size
+    shares = scatter(512, n + 2 * m, seed=2)
+    x = jax.vmap(plant.states.at)(shares[:, :n])
+    u, other = (
+        jax.vmap(lambda s: plant.limit(usual.at(s)))(s) for s in np.hsplit(shares[:, n:], 2)
+    )
+    bad_reward = ~jnp.isfinite(jax.vmap(plant.reward)(x, u))
+    bad_dynamics, bent = jnp.zeros(len(x), bool), jnp.array(False)
+    model = plant.dynamics or plant.coupling
+    if model is not None:
+        f = jax.vmap(model)
+        bad_dynamics = ~jnp.isfinite(f(x, u)).all(axis=1)
+        if needs_affine:
+            bend = 0.3 * f(x, u) + 0.7 * f(x, other) - f(x, 0.3 * u + 0.7 * other)
+            bent = jnp.any(jnp.abs(bend).max(0) > 1e-9 * jnp.abs(f(x, u)).max(0))
+    code = first_fault(
+        (~_well_formed(plant), Code.MALFORMED),
+        (bad_dynamics.any(), Code.DYNAMICS_NOT_FINITE),
+        (bad_reward.any(), Code.REWARD_NOT_FINITE),
+        (bent, Code.NOT_AFFINE),
+    )
+    where = jnp.argmax(2 * bad_dynamics + bad_reward)
+    return code, x[where], u[where]
+
+
+def _well_formed(plant: Plant) -> Array:
+    """What the constructors check, for numbers that were traced when they ran."""
+    valid = (plant.discount_rate >= 0) & jnp.isfinite(plant.states.radius).all()
+    for box in (plant.states, plant.actions):
+        valid &= jnp.all(box.low < box.high)
+    if plant.penalty is None:
+        return valid
+    weight = plant.penalty.weight
+    if weight.ndim < 2:
+        return valid & jnp.all(weight > 0)
+    if isinstance(plant.penalty, QuadraticPenalty):
+        return valid & jnp.isfinite(jnp.linalg.cholesky(weight)).all()
+    return valid & jnp.all(jnp.sign(weight) == jnp.eye(len(weight)))

@@ -1,0 +1,169 @@
+"""The verdict on a value and a policy, from closed-loop paths that start at fresh points.
+
+The value's error is its distance from the simulated returns. For a solution, what a greedier
+action would gain along those paths is added: to first order that is how far the returns
+themselves lie below the optimum.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..arrays import corners, rms, scatter, span
+from ..improvement.maximiser import Maximiser
+from ..improvement.policies import best_action
+from ..methods.base import Method, Policy
+from ..problem.box import Box
+from ..problem.plant import Plant
+from ..report import numbers
+from .faults import first_fault, inspect
+from .paths import SEGMENT_ENDS, Paths, follow
+from .result import Code
+
+_STARTS = 256
+_RECIPE_STARTS = 64
+# Paths count as going somewhere while the discount leaves this much weight on them.
+_RELEVANT = 0.02
+
+
+class Verdict(eqx.Module):
+    """The evidence on an answer. Errors are shares of the value's range over the box.
+
+    Attributes:
+        code: The outcome.
+        error: The estimated rms error of the value.
+        residual: The rms Bellman residual at fresh points, as a share of the reward's range.
+        mean_return: The mean closed-loop return from the box.
+        settles: The share of paths that come to rest.
+        leaves: The share of paths that leave the region where the critic was fitted.
+        low: The least of each state along the paths.
+        high: The greatest.
+        witness: The start whose path failed, or else was worst predicted.
+    """
+
+    code: Array
+    error: Array
+    residual: Array
+    mean_return: Array
+    settles: Array
+    leaves: Array
+    low: Array
+    high: Array
+    witness: Array
+
+    def lines(self, domain: Box) -> list[tuple[str, str]]:
+        """The evidence in words."""
+        region = f"{numbers(domain.low)} to {numbers(domain.high)}"
+        if not np.isfinite(self.mean_return):
+            return [("closed loop", f"fails from x = {numbers(self.witness)}"), ("trusted", region)]
+        settling = f"{float(self.settles):.0%} of paths come to rest"
+        if self.settles == 0:
+            settling = (
+                "does not settle: it is unstable or keeps moving, though its return is finite"
+            )
+        leaving = "no path leaves it"
+        if self.leaves > 0:
+            extent = f"{numbers(self.low)} to {numbers(self.high)}"
+            leaving = f"{float(self.leaves):.1%} of paths leave it, reaching {extent}"
+        return [
+            ("residual", f"{float(self.residual):.2g} of the reward's range, rms at fresh points"),
+            ("closed loop", f"mean return {float(self.mean_return):.6g}; {settling}"),
+            ("trusted", f"{region}; {leaving}"),
+        ]
+
+
+def closed_loop(plant: Plant, method: Method, policy: Policy, seed: int = 1) -> Paths:
+    """Paths from quasi-random points of the box, and then from its corners."""
+    n, count = plant.states.size, _RECIPE_STARTS if method.recipe else _STARTS
+    starts = plant.states.at(np.vstack([scatter(count, n, seed), corners(n, 16)]))
+    accuracy = np.array(max(method.basis.accuracy, 1e-7 if method.plan.stiff else 0))
+    return follow(plant, policy, starts, method.plan.units.time, accuracy, method.plan.stiff)
+
+
+def relevant(plant: Plant, method: Method, paths: Paths) -> Any:
+    """Which of the paths' states matter to the value in the box."""
+    times = method.plan.units.time * np.append(0.0, SEGMENT_ENDS)
+    early = plant.discount_rate * times < -np.log(_RELEVANT)
+    return (paths.weights > 0) & early[:, None] & (paths.codes == Code.SUCCESS)[None, :]
+
+
+@functools.partial(jax.jit, static_argnames="optimal")
+def judge(
+    plant: Plant,
+    method: Method,
+    value: Callable[[Array], Array],
+    policy: Policy,
+    paths: Paths,
+    tolerance: Array,
+    optimal: bool,
+) -> Verdict:
+    """Judge the value as that of the policy, or with ``optimal`` as the optimal one."""
+    plant, method, value, policy = jax.lax.stop_gradient((plant, method, value, policy))
+    starts, domain = paths.states[0], method.plan.domain
+    inner = slice(0, len(starts) - len(corners(plant.states.size, 16)))
+    terms = functools.partial(_terms, plant, method.maximiser(plant), value, policy, optimal)
+
+    # Most segments are empty, since paths converge long before the last one.
+    def at(part: tuple[Array, Array]) -> tuple[Array, ...]:
+        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(jax.vmap(terms), starts))
+        return jax.lax.cond(part[1].any(), jax.vmap(terms), lambda _: blank, part[0])
+
+    predicted, reward, residual, gain = jax.lax.map(at, (paths.states, paths.weights > 0))
+    regret = jnp.sum(jnp.where(paths.weights > 0, paths.weights * gain, 0), axis=0)
+    miss = jnp.abs(predicted[0] - paths.returns) + regret
+    admissible = jnp.all(paths.codes == Code.SUCCESS)
+    error = rms(miss[inner]) / span(paths.returns[inner])
+    error = jnp.where(admissible & ~jnp.isnan(error), error, jnp.inf)
+
+    finite = jnp.isfinite(predicted[0]).all()
+    fault = inspect(plant, method.plan.usual, method.needs_affine)[0]
+    # A policy that came from a broken fit says nothing about the problem.
+    failures = [
+        (jnp.any(paths.codes == code), code)
+        for code in (Code.UNBOUNDED, Code.ESCAPES, Code.INFINITE_COST)
+    ]
+    code = first_fault(
+        (~finite & optimal, Code.NUMERICAL),
+        *failures,
+        (~finite, Code.NUMERICAL),
+        *[(jnp.any(paths.codes == code), code) for code in (Code.UNDEFINED, Code.UNDECIDED)],
+        (~(error <= tolerance), Code.INACCURATE),
+    )
+
+    seen = relevant(plant, method, paths)[..., None]
+    visited = jax.vmap(jax.vmap(plant.states.wrap))(paths.states)
+    outside = jnp.abs(jax.vmap(jax.vmap(domain.normalise))(visited)) > 1 + 1e-9
+    return Verdict(
+        code=jnp.where(fault != Code.SUCCESS, fault, code),
+        error=error,
+        residual=rms(residual[0, inner]) / span(reward[0, inner]),
+        mean_return=jnp.where(admissible, jnp.mean(paths.returns[inner]), -jnp.inf),
+        settles=jnp.mean(paths.settled[inner], dtype=float),
+        leaves=jnp.mean((seen & outside).any(axis=(0, 2))[inner], dtype=float),
+        low=jnp.min(jnp.where(seen, visited, plant.states.low[None, None]), axis=(0, 1)),
+        high=jnp.max(jnp.where(seen, visited, plant.states.high[None, None]), axis=(0, 1)),
+        witness=starts[jnp.argmax(jnp.where(admissible, miss, (paths.codes == code) * 1.0))],
+    )
+
+
+def _terms(
+    plant: Plant, maximiser: Maximiser, value: Any, policy: Policy, optimal: bool, x: Array
+) -> tuple[Array, ...]:
+    """At x: the value, the reward, the Bellman residual, and what the best action would gain."""
+    predicted, costate = jax.value_and_grad(value)(x)
+
+    def hamiltonian(u: Array) -> Array:
+        return plant.reward(x, u) + jnp.sum(costate * plant.dynamics(x, u))
+
+    u, gain = policy(x), jnp.zeros(())
+    if optimal:
+        rivals = jnp.vstack([best_action(plant, maximiser, x, costate), maximiser.candidates()])
+        gain = jnp.maximum(jnp.nanmax(jax.vmap(hamiltonian)(rivals)) - hamiltonian(u), 0)
+    residual = hamiltonian(u) - plant.discount_rate * predicted
+    return predicted, plant.reward(x, u), residual, gain

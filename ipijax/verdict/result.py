@@ -1,0 +1,118 @@
+"""Result codes, and what each tells the user."""
+
+import enum
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+
+from ..checks import is_traced
+
+
+class Code(enum.IntEnum):
+    """Why a solve ended as it did. Where several faults hold, the first listed is reported."""
+
+    SUCCESS = 0
+    MALFORMED = enum.auto()
+    DYNAMICS_NOT_FINITE = enum.auto()
+    REWARD_NOT_FINITE = enum.auto()
+    NOT_AFFINE = enum.auto()
+    UNBOUNDED = enum.auto()
+    ESCAPES = enum.auto()
+    INFINITE_COST = enum.auto()
+    NUMERICAL = enum.auto()
+    UNDEFINED = enum.auto()
+    UNDECIDED = enum.auto()
+    INACCURATE = enum.auto()
+
+
+MESSAGES = {
+    Code.SUCCESS: "The policy is admissible and the error is within the tolerance.",
+    Code.MALFORMED: (
+        "The problem is malformed: a box is empty, the discount rate is negative, or a penalty's "
+        "weight is not positive."
+    ),
+    Code.DYNAMICS_NOT_FINITE: (
+        "The dynamics return NaN or infinity inside the boxes. Mend the function, or shrink the "
+        "states or actions Box to where it is defined."
+    ),
+    Code.REWARD_NOT_FINITE: (
+        "The reward returns NaN or infinity inside the boxes. Mend the function, or shrink the "
+        "states or actions Box to where it is defined."
+    ),
+    Code.NOT_AFFINE: (
+        "ICPI needs dynamics that are affine in the action, equation (27), and these are not. "
+        "Use IPI, IEPI, IAPI or IQPI."
+    ),
+    Code.UNBOUNDED: (
+        "The return is unbounded: it has no upper bound, so there is no optimum. Check the "
+        "reward's sign (it is maximised, so negate a cost), limit the actions, or raise the "
+        "discount rate."
+    ),
+    Code.ESCAPES: (
+        "The policy is not admissible: from some start in the box the state escapes to infinity "
+        "in finite time. If it is the solver's, it found none that holds the state: shrink the "
+        "states Box or widen the action limits."
+    ),
+    Code.INFINITE_COST: (
+        "The policy is not admissible: from some start in the box its cost is infinite, since the "
+        "discounted reward does not die away. If it is the solver's, it found no admissible "
+        "policy: raise the discount rate, widen the action limits or shrink the states Box; "
+        "without a discount the reward must be zero at the goal. A basis that you gave may also "
+        "be too poor to hold one."
+    ),
+    Code.NUMERICAL: (
+        "The fit is not finite: a window met NaN or overflowed, or the equations are singular. "
+        "Check the functions and the policy near the box, shorten the window or raise the ridge."
+    ),
+    Code.UNDEFINED: (
+        "The policy is not admissible: its paths reach states where the dynamics, the reward or "
+        "the policy return NaN. Give an initial_policy that stays where they are defined."
+    ),
+    Code.UNDECIDED: (
+        "The closed loop's return did not converge within the simulation's budget, so the policy "
+        "is not known to be admissible. Raise the discount rate, or for a stiff plant set "
+        'integrator="rodas3".'
+    ),
+    Code.INACCURATE: (
+        "The error is above the tolerance: the basis is too poor for this value function. Give a "
+        "richer basis or leave the choice to the solver, raise the budget, shrink the states Box, "
+        "or accept more error with tolerance=."
+    ),
+}
+
+
+class Result(eqx.Module):
+    """A code with a message. It compares equal to its `Code`."""
+
+    code: Any
+
+    @property
+    def name(self) -> str:
+        return Code(int(self.code)).name
+
+    @property
+    def message(self) -> str:
+        return MESSAGES[Code(int(self.code))]
+
+    def __eq__(self, other: object) -> Any:
+        return self.code == (other.code if isinstance(other, Result) else other)
+
+    def __hash__(self) -> int:
+        return hash(int(self.code))
+
+    def __int__(self) -> int:
+        return int(self.code)
+
+    def __repr__(self) -> str:
+        if is_traced(self) or np.ndim(self.code):
+            return f"Result({self.code})"
+        return f"{self.name}: {self.message}"
+
+
+class SolveError(RuntimeError):
+    """A solve or an evaluation failed. ``solution`` is what ``throw=False`` would have returned."""
+
+    def __init__(self, message: str, solution: Any = None):
+        super().__init__(message)
+        self.solution = solution

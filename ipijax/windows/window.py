@@ -1,0 +1,62 @@
+"""One window of motion, and how it is simulated."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..problem.plant import Plant
+from .solvers import march
+
+
+class Window(NamedTuple):
+    """States and actions at J times from 0 to Δt, or a batch of such along a leading axis.
+
+    Attributes:
+        t: (J,).
+        x: (J, n).
+        u: (J, m).
+        quadrature: (J,) weights that integrate over the window.
+    """
+
+    t: Array
+    x: Array
+    u: Array
+    quadrature: Array
+
+    def integral(self, rate: Array) -> Array:
+        """The weights of I(Z) = ∫ exp(−rate·t) Z dt."""
+        return self.quadrature * jnp.exp(-rate * self.t)
+
+    def difference(self, rate: Array) -> Array:
+        """The weights of D(v) = v(X₀) − exp(−rate·Δt) v(X_Δt)."""
+        first, last = np.eye(len(self.t))[[0, -1]]
+        return first - last * jnp.exp(-rate * self.t[-1])
+
+
+class Stepping(NamedTuple):
+    """How windows are integrated. With ``trapezoid`` only their two ends are kept."""
+
+    steps: int
+    trapezoid: bool
+    stiff: bool
+
+
+def simulate(
+    plant: Plant, act: Callable[[Array, Array], Array], x: Array, duration: Array, how: Stepping
+) -> Window:
+    """The window from x under the actions ``act(t, x)``."""
+
+    def action(t: Array, x: Array) -> Array:
+        return plant.limit(act(t, x))
+
+    states = march(lambda t, x: plant.dynamics(x, action(t, x)), x, duration, how.steps, how.stiff)
+    if how.trapezoid:
+        states, shares = jnp.stack([x, states[-1]]), np.ones(2)
+    else:
+        shares = np.array([1, *[4, 2] * (how.steps // 2 - 1), 4, 1.0])  # Simpson's rule
+    t = duration * np.linspace(0, 1, len(shares))
+    return Window(t, states, jax.vmap(action)(t, states), duration * (shares / shares.sum()))
