@@ -24,6 +24,12 @@ class Code(enum.IntEnum):
     UNDEFINED = enum.auto()
     UNDECIDED = enum.auto()
     INACCURATE = enum.auto()
+    TOO_LITTLE_DATA = enum.auto()
+    UNEXCITED = enum.auto()
+    UNCOVERED = enum.auto()
+    UNSETTLED = enum.auto()
+    UNCERTAIN = enum.auto()
+    UNEXPLAINED = enum.auto()
 
 
 MESSAGES = {
@@ -78,6 +84,37 @@ MESSAGES = {
         "The error is above the tolerance: the basis is too poor for this value function. Give a "
         "richer basis or leave the choice to the solver, raise the budget, shrink the states Box, "
         "or accept more error with tolerance=."
+    ),
+    Code.TOO_LITTLE_DATA: (
+        "The data is too little to determine the answer: the logs are too short for the basis, or "
+        "do not excite every direction of the state beyond its noise. Record more episodes, from "
+        "varied starts and with a larger random input."
+    ),
+    Code.UNEXCITED: (
+        "The data does not excite the plant enough: the logged actions are constant, too narrow or "
+        "a function of the state, as under pure feedback, so the effect of other actions is "
+        "unknown. Record again with an independent random signal (dither) added to every action, "
+        "large enough to move the state well beyond its noise."
+    ),
+    Code.UNCOVERED: (
+        "The data does not cover the states Box, so part of the policy would be a guess. Record "
+        "more episodes that start all over the box, or shrink the box to where the logs are."
+    ),
+    Code.UNSETTLED: (
+        "The iteration did not converge on this data, so no policy is known to be admissible. "
+        "Record more or with a larger random input, check the reward's sign (it is maximised), "
+        "give a stabilising initial_policy or raise the discount rate."
+    ),
+    Code.UNCERTAIN: (
+        "The data leaves the answer uncertain: it changes too much when a part of the logs is left "
+        "out. Record more episodes, with a larger random input to excite the plant or with less "
+        "sensor noise, or shrink the states Box to where the logs are."
+    ),
+    Code.UNEXPLAINED: (
+        "Held-out data breaks the Bellman equation by more than sensor noise explains. A state or "
+        "an input may be missing from the logs, delayed or sampled too slowly: record it. If not, "
+        "the basis is too poor: record more, raise the budget or shrink the states Box. Without a "
+        "discount, the plant must also be able to rest where the reward is zero."
     ),
 }
 

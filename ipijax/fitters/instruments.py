@@ -1,0 +1,212 @@
+"""Instrumental variables on sliding windows: the estimator for noisy logs.
+
+A one-step row Ψₖw = bₖ differences the value between neighbouring samples, so it is mostly sensor
+noise. Any weighted sum of rows is an equation too, and under a smooth taper H the differences
+telescope and the noise averages out. What is left of it still sits on both sides, which would bias
+least squares. So the residuals are instead made orthogonal to instruments Z, the windowed
+features, whose noise is uncorrelated with that of a difference:
+
+    minimise ‖(Z'Z)^(-1/2) Z'(HΨw − Hb)‖² + ridge·‖w‖², subject to the boundary condition.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..arrays import chunked_map, opaque
+from ..bases import Basis
+from .rows import Equations, Fitter, Rows
+
+#: Outputs, and the features that are fitted for each of them.
+Group = tuple[tuple[int, ...], tuple[int, ...]]
+
+
+class Chunks(NamedTuple):
+    """A few Hann windows over one stretch of rows, with leading axes (block, batch, chunk).
+
+    Attributes:
+        first: The stretch's first row.
+        start: (W,) the clock at which each window opens.
+        length: (W,) how long it stays open.
+        height: (W,) its peak, which is zero for padding.
+    """
+
+    first: Any
+    start: Any
+    length: Any
+    height: Any
+
+
+class Instruments(Fitter):
+    """Fits a critic to one-step rows, streamed in chunks.
+
+    Attributes:
+        chunks: The sliding windows, in blocks of consecutive ones.
+        clock: (S,) the middle of each row's step, on a clock that runs through all the logs.
+        readouts: (S, K) what multiplies each output's features in a row's instruments.
+        whitener: (Z'Z)^(-1/2).
+        known: (N, K) the part of the critic that is not fitted.
+        constant: (N,) weights that give the constant function, which the ridge leaves alone.
+        pins: Which rows of the boundary condition to impose.
+        idle: (K,) a mix of outputs that no Bellman equation sees; the constraints decide it.
+        ridge: As a share of each output's mean diagonal.
+        damping: The share of the previous critic that a round keeps.
+        groups: The weights that are fitted.
+        rows: The rows in a chunk.
+    """
+
+    chunks: Chunks = eqx.field(repr=False)
+    clock: Any = eqx.field(repr=False)
+    readouts: Any = eqx.field(repr=False)
+    whitener: Any = eqx.field(repr=False)
+    known: Any = eqx.field(repr=False)
+    constant: Any = eqx.field(repr=False)
+    pins: Any
+    idle: Any
+    ridge: Any
+    damping: Any
+    groups: tuple[Group, ...] = eqx.field(static=True, repr=False)
+    rows: int = eqx.field(static=True)
+
+    viscosity: ClassVar[float] = 1.0
+
+    def memory(self, basis: Basis, unknowns: int) -> float:
+        return 8.0 * (12 * unknowns**2 + 2**24)
+
+    def fit(self, basis: Basis, equations: Equations, previous: Any, viscosity: Array) -> Array:
+        critic = self._solve(basis, self._moments(basis, equations, self.chunks), equations)
+        for rows in equations.constraints:
+            critic = self._constrain(basis, critic, rows)
+        kept = viscosity * self.damping * jnp.any(previous != 0)
+        return critic + kept * (previous - critic)
+
+    def leave_out(self, basis: Basis, equations: Equations) -> Array:
+        """For each block, the critic that the other blocks give."""
+        blocks = jax.lax.map(lambda part: self._moments(basis, equations, part), self.chunks)
+        total = blocks.sum(0)
+        return jax.lax.map(lambda block: self._solve(basis, total - block, equations), blocks)
+
+    def residuals(self, basis: Basis, rows: Rows, critics: Array) -> Array:
+        """Each window's residual under the critic of its block, in the shape of the heights."""
+
+        def block(pair: tuple[Chunks, Array]) -> Array:
+            def chunk(part: Chunks) -> Array:
+                taper, own = self._open(part, rows.batch)
+                return taper @ jax.vmap(lambda row: row.residual(basis, pair[1]))(own)
+
+            return jax.lax.map(jax.vmap(chunk), pair[0])
+
+        return jax.lax.map(block, (self.chunks, critics))
+
+    def gram(self, basis: Basis, points: Array, extra: Array) -> Array:
+        """Z'Z, for rows at these points, with the windowed ``extra`` as further columns of Z."""
+
+        def chunk(part: Chunks) -> tuple[Array, Array]:
+            taper, (x, readouts, more) = self._open(part, (points, self.readouts, extra))
+            middle = jax.vmap(jax.vmap(basis.features))(x).mean(1)
+            columns = jnp.hstack(
+                [self._sum(taper, middle[:, None], readouts[:, None]), taper @ more]
+            )
+            return columns, columns
+
+        return _accumulate(chunk, self.chunks)
+
+    def pack(self, weights: Any) -> Any:
+        """The fitted entries of an (N, K) table."""
+        return weights[self._index()]
+
+    def _index(self) -> tuple[np.ndarray, np.ndarray]:
+        pairs = [(i, k) for outputs, features in self.groups for k in outputs for i in features]
+        return tuple(np.array(pairs).T)  # type: ignore[return-value]
+
+    def _open(self, part: Chunks, tree: Any) -> tuple[Array, Any]:
+        """A chunk's tapers, of shape (W, rows), and its rows of the tree."""
+        clock, own = jax.tree.map(
+            lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, part.first, self.rows),
+            (self.clock, tree),
+        )
+        phase = (clock[None, :] - part.start[:, None]) / part.length[:, None]
+        return part.height[:, None] * taper_at(phase), own
+
+    def _sum(self, taper: Array, features: Array, weights: Array) -> Array:
+        """Σ taper·weights⊗features over rows and points, for the fitted entries only."""
+        flat, parts = features.reshape(-1, features.shape[-1]), []
+        for outputs, kept in self.groups:
+            own = jnp.moveaxis(weights[:, :, np.array(outputs)], -1, 0)
+            left = (taper[:, None, :, None] * own[None]).reshape(-1, len(flat))
+            right = flat[:, : len(kept)] if kept[-1] < len(kept) else flat[:, np.array(kept)]
+            parts.append((left @ right).reshape(len(taper), -1))
+        return jnp.hstack(parts)
+
+    def _moments(self, basis: Basis, equations: Equations, chunks: Chunks) -> Array:
+        """Z'H[Ψ, b] over the chunks."""
+        unseen = sorted(set(range(self.known.shape[1])) - set(self._index()[1].tolist()))
+
+        def chunk(part: Chunks) -> tuple[Array, Array]:
+            taper, (rows, readouts) = self._open(part, (equations.bellman.batch, self.readouts))
+            features, weights = jax.vmap(lambda row: row.factors(basis))(rows)
+            target = rows.target
+            if unseen:
+                known = features @ self.known[:, np.array(unseen)]
+                target -= jnp.sum(known * weights[:, :, np.array(unseen)], axis=(1, 2))
+            middle = (features[:, :1] + features[:, 1:2]) / 2
+            sides = [self._sum(taper, features, weights), (taper @ target)[:, None]]
+            return self._sum(taper, middle, readouts[:, None]), jnp.hstack(sides)
+
+        return _accumulate(chunk, chunks)
+
+    def _solve(self, basis: Basis, moments: Array, equations: Equations) -> Array:
+        white = self.whitener @ moments
+        normal, right = white[:, :-1].T @ white[:, :-1], white[:, :-1].T @ white[:, -1]
+        features, outputs = self._index()
+        same = outputs[:, None] == np.unique(outputs)[None, :]
+        size = same @ (jnp.diagonal(normal) @ same / same.sum(0))
+        scale = 1 / jnp.sqrt(jnp.where(size > 0, size, 1.0))
+        level = self.constant[features] * (outputs == 0)
+        level /= jnp.linalg.norm(level) + 1e-300
+        penalty = self.ridge * (jnp.eye(len(scale)) - jnp.outer(level, level))
+        normal = normal * jnp.outer(scale, scale) + penalty + 1e-18 * jnp.eye(len(scale))
+
+        designs = jax.vmap(lambda row: row.design(basis).T)(equations.boundary)
+        pins = jax.vmap(self.pack)(designs) * scale[None, :]
+        norms = jnp.linalg.norm(pins, axis=1)
+        share = jnp.where(self.pins & (norms > 0), 1 / norms, 0)
+        pins, offsets = share[:, None] * pins, share * jnp.tensordot(designs, self.known, 2)
+        system = jnp.block([[normal, pins.T], [pins, -1e-14 * jnp.eye(len(pins))]])
+        solution = jnp.linalg.solve(system, jnp.concatenate([scale * right, -offsets]))
+        return jnp.asarray(self.known).at[features, outputs].add(scale * solution[: len(scale)])
+
+    def _constrain(self, basis: Basis, critic: Array, rows: Rows) -> Array:
+        design = chunked_map(lambda row: self.idle @ row.design(basis), rows.batch)
+        misses = chunked_map(lambda row: row.residual(basis, critic), rows.batch)
+        gram = design.T @ design
+        gram += 1e-12 * jnp.trace(gram) / len(gram) * jnp.eye(len(gram))
+        return critic - jnp.outer(jnp.linalg.solve(gram, design.T @ misses), self.idle)
+
+    def with_(self, **changes: Any) -> "Instruments":
+        """A copy with other fields."""
+        return dataclasses.replace(self, **changes)
+
+
+def taper_at(phase: Any) -> Any:
+    """A bell on [0, 1] that is within 7% of Hann's, and needs no cosine."""
+    return (4 * (phase * (1 - phase)).clip(0)) ** 2
+
+
+def _accumulate(chunk: Callable[[Chunks], tuple[Array, Array]], chunks: Chunks) -> Array:
+    """The sum of left'·right over all chunks, a batch of them at a time."""
+    lead = chunks.first.ndim - 1
+    batches = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[lead:]), chunks)
+
+    def product(batch: Chunks) -> Array:
+        left, right = (side.reshape(-1, side.shape[-1]) for side in jax.vmap(chunk)(batch))
+        return opaque(left).T @ right
+
+    shape = jax.eval_shape(product, jax.tree.map(lambda leaf: leaf[0], batches)).shape
+    return jax.lax.scan(lambda total, b: (total + product(b), None), jnp.zeros(shape), batches)[0]

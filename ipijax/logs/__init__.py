@@ -1,0 +1,7 @@
+"""Learning from logs: steps, sliding windows, the one loop, and a verdict without a model."""
+
+from .learn import default_method, learn
+
+DEFAULT_TOLERANCE = 0.1
+
+__all__ = ["DEFAULT_TOLERANCE", "default_method", "learn"]

@@ -1,0 +1,112 @@
+"""How the critic depends on the action, and how much of that the reward already tells.
+
+The advantage is R(x, u) + ∇v·f(x, u) up to a term in x. If the plant is affine in the action, all
+its curvature in u is the reward's, which is known. IAPI and IQPI then fit only the slope: that
+takes far fewer weights, and works with inputs that switch between two levels.
+"""
+
+import dataclasses
+import itertools
+
+import jax
+import numpy as np
+from jax import Array
+
+from ..arrays import scatter
+from ..bases import Polynomials
+from ..methods.action_dependent import ActionDependent
+from ..methods.base import Method
+from ..problem.box import Box
+from ..problem.plant import Plant
+from .steps import Steps
+
+
+def with_action_basis(plant: Plant, method: Method, affine: bool) -> Method:
+    """Leave room for a plant that bends in the action, unless the user chose the basis."""
+    if not isinstance(method, ActionDependent) or method.action_basis is not None:
+        return method
+    m = plant.actions.size
+    if affine:
+        degree = 2 if plant.reward.formula.degree(1) <= 2 else 8 if m == 1 else 4
+    else:
+        degree = 4 if m <= 2 else 2
+    return dataclasses.replace(method, action_basis=Polynomials(degree))
+
+
+def is_confined(method: Method) -> bool:
+    """Whether the policy picks its actions from the usual range only."""
+    if not isinstance(method, ActionDependent) or method.optimizer is not None:
+        return False
+    return not isinstance(method.action_basis, Polynomials) or method.action_basis.degree > 2
+
+
+def action_range(plant: Plant, method: Method, steps: Steps, affine: bool) -> Box:
+    """The logged actions' range; for a confined policy, with the limits that are within reach."""
+    low, high = steps.u.min(axis=(0, 1)), steps.u.max(axis=(0, 1))
+    still = high - low <= 1e-12 * np.abs(high)
+    low, high = low - still * (1 + np.abs(low)), high + still * (1 + np.abs(high))
+    if is_confined(method):
+        reach = (high - low) * (1.0 if affine else 0.1)
+        low, high = (
+            np.clip(plant.actions.low, low - reach, low),
+            np.clip(plant.actions.high, high, high + reach),
+        )
+    return Box(low, high)
+
+
+def known_part(
+    plant: Plant, method: Method, states: np.ndarray, affine: bool
+) -> tuple[np.ndarray, ...]:
+    """`Instruments`' ``known``, ``constant`` and ``idle``, and which outputs are left to fit."""
+    outputs, usual = len(method.action_degrees(plant.actions.size)), method.plan.usual
+    known, idle = np.zeros((method.basis.count, outputs)), np.zeros(outputs)
+    fitted = np.ones(outputs, bool)
+    features = np.asarray(_features(method.basis, states))
+    gram = features.T @ features
+    gram += 1e-13 * np.trace(gram) / len(gram) * np.eye(len(gram))
+    constant = np.linalg.solve(gram, features.sum(0))
+    if not isinstance(method, ActionDependent):
+        return known, constant, idle, fitted
+
+    count = method.action_basis.count
+    shares = (1 - np.cos(np.pi * scatter(max(64, 4 * count), usual.size))) / 2
+    actions = usual.at(shares)
+    inverse = np.linalg.pinv(np.asarray(_features(method.action_basis, actions)))
+    polynomial = isinstance(method.action_basis, Polynomials)
+    if outputs > count:
+        idle[1:] = np.eye(count)[0] if polynomial else inverse.sum(1)
+        fitted[1] = not polynomial
+    if affine and polynomial:
+        bent = np.array(method.action_basis.degrees) >= 2
+        rewards = np.nan_to_num(np.asarray(_rewards(plant, states, actions)))
+        curvature = (
+            (rewards - rewards.mean(1, keepdims=True)) @ inverse[bent].T / float(method.gain)
+        )
+        columns, mean = outputs - count + np.flatnonzero(bent), curvature.mean(0)
+        varying = np.linalg.solve(gram, features.T @ (curvature - mean))
+        known[:, columns], fitted[columns] = np.outer(constant, mean) + varying, False
+    return known, constant, idle, fitted
+
+
+def bends(steps: Steps, box: Box, usual: Box) -> np.ndarray:
+    """Terms of second and third order in the action, alone and times each state, at each step."""
+    u, m = usual.normalise(steps.u.mean(1)), usual.size
+    terms = [u[:, i] * u[:, j] for i, j in itertools.combinations_with_replacement(range(m), 2)]
+    powers = np.column_stack([*terms, u**3])
+    if powers.shape[1] * box.size > 24:
+        return powers
+    z = box.normalise(steps.x[:, 0])
+    z = np.hstack(
+        [np.where(box.periodic, np.sin(np.pi * z), z), np.cos(np.pi * z[:, box.periodic])]
+    )
+    return np.hstack([powers, (powers[:, :, None] * z[:, None, :]).reshape(len(u), -1)])
+
+
+@jax.jit
+def _features(basis: Polynomials, points: Array) -> Array:
+    return jax.vmap(basis.features)(points)
+
+
+@jax.jit
+def _rewards(plant: Plant, states: Array, actions: Array) -> Array:
+    return jax.vmap(jax.vmap(plant.reward, (None, 0)), (0, None))(states, actions)

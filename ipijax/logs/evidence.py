@@ -1,0 +1,154 @@
+"""Measuring an answer on the logs themselves, by leaving out one block of them at a time."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..arrays import chunked_map, opaque, scatter
+from ..core.evaluation import bellman_rows, equations
+from ..fitters.rows import Rows
+from ..methods.base import Method, Policy
+from ..problem.plant import Plant
+from ..windows.window import Window
+from .actions import bends
+from .planning import Setup
+
+_POINTS = 256
+_STENCIL = 0.05
+
+
+class Residuals(NamedTuple):
+    """Held-out residuals of the windows, as shares of how much the windowed reward varies.
+
+    Attributes:
+        total: Their rms.
+        noise: The rms that white sensor noise alone would give.
+        bend: The share of their variance that terms of higher order in the action explain.
+    """
+
+    total: float
+    noise: float
+    bend: float
+
+
+class Probes(NamedTuple):
+    """The answer, and then each block's replica of it, along the leading axis.
+
+    Attributes:
+        values: At points of the box.
+        actions: At the same points.
+        curvatures: The value's Hessian at the goal, in half-widths of the box.
+        resting: The reward that the answer's policy earns at the goal.
+    """
+
+    values: np.ndarray
+    actions: np.ndarray
+    curvatures: np.ndarray
+    resting: float
+
+
+def measure(
+    plant: Plant, setup: Setup, policy: Policy, critic: Any, improving: bool
+) -> tuple[Residuals, Probes]:
+    """Refit the policy's critic without each block, and try it on that block."""
+    method, steps = setup.method, setup.steps
+    logged = method.plan.logged
+    rows, rewards = _rows(plant, method, policy, logged)
+    replicas = _leave_out(plant, method, policy, rows)
+    used = method.plan.fitter.chunks.height > 0
+    held_out = np.asarray(_residuals(method, rows, replicas))[used]
+
+    critics = np.broadcast_to(critic, replicas.shape)
+    clean = np.asarray(_residuals(method, rows, critics))[used]
+    del rows
+    shaken = _rows(plant, method, policy, _shaken(logged, setup))[0]
+    noise = np.nan_to_num(np.asarray(_residuals(method, shaken, critics))[used] - clean)
+    del shaken
+
+    tapers, rewards = setup.sliding.matrix(), np.asarray(rewards)[: len(steps.dt)]
+    size = _rms(tapers @ ((rewards - np.average(rewards, weights=steps.dt)) * steps.dt)) + 1e-300
+    bend = 0.0
+    if method.model_free and np.isfinite(held_out).all():
+        terms = bends(steps, plant.states, method.plan.usual)
+        bend = _explained(held_out, tapers @ (steps.dt[:, None] * (terms - terms.mean(0))))
+    residuals = Residuals(_rms(held_out) / size, _rms(noise) / size, bend)
+    critics = np.concatenate([np.asarray(critic)[None], replicas])
+    return residuals, _probe(plant, method, policy, critics, improving)
+
+
+def deviation(replicas: np.ndarray) -> np.ndarray:
+    """The jackknife's standard error, for an answer followed by its replicas."""
+    return np.sqrt(max(len(replicas) - 2, 1) * np.var(replicas[1:], axis=0))
+
+
+def _rms(values: np.ndarray) -> float:
+    return float(np.sqrt(np.mean(values**2)))
+
+
+def _explained(residuals: np.ndarray, terms: np.ndarray) -> float:
+    """R², less what that many terms explain by chance in windows that overlap."""
+    left = residuals - terms @ np.linalg.lstsq(terms, residuals)[0]
+    return float(1 - left @ left / (residuals @ residuals + 1e-300) - 4 * len(terms.T) / len(terms))
+
+
+def _shaken(logged: Window, setup: Setup) -> Window:
+    """The windows with a second dose of sensor noise."""
+    draws = np.random.default_rng(0).standard_normal((len(logged.x) + 1, len(setup.noise)))
+    return logged._replace(x=logged.x + setup.noise * np.stack([draws[:-1], draws[1:]], axis=1))
+
+
+def _probe(
+    plant: Plant, method: Method, policy: Policy, critics: np.ndarray, improving: bool
+) -> Probes:
+    box, n = plant.states, plant.states.size
+    i, j = np.array(list(itertools.combinations_with_replacement(range(n), 2))).T
+    moves = np.eye(n)[i] + np.eye(n)[j]
+    stencil = _STENCIL * box.radius * np.vstack([np.zeros(n), moves, -moves])
+    points = np.vstack([box.at(scatter(_POINTS, n, seed=1)), method.plan.goal.state + stencil])
+    values, actions, resting = jax.device_get(
+        _answers(plant, method, policy, critics, points, improving)
+    )
+    middle, ahead, behind = np.split(values[:, _POINTS:], [1, 1 + len(moves)], axis=1)
+    curvatures = np.zeros((len(critics), n, n))
+    curvatures[:, i, j] = curvatures[:, j, i] = (ahead + behind - 2 * middle) / _STENCIL**2
+    axes = np.diagonal(curvatures, axis1=1, axis2=2) / 4
+    curvatures = (curvatures - axes[:, :, None] - axes[:, None, :]) / 2
+    return Probes(values[:, :_POINTS], actions[:, :_POINTS], curvatures, float(resting))
+
+
+@jax.jit
+def _rows(plant: Plant, method: Method, policy: Policy, logged: Window) -> tuple[Rows, Array]:
+    """The policy's Bellman equations, and its own reward at each step."""
+    plant, method, policy = opaque((plant, method, policy))
+    rewards = chunked_map(lambda x: plant.reward(x, policy(x)), logged.x[:, 0])
+    return bellman_rows(plant, method, policy, logged), rewards
+
+
+@jax.jit
+def _leave_out(plant: Plant, method: Method, policy: Policy, rows: Rows) -> Array:
+    return method.plan.fitter.leave_out(method.basis, equations(plant, method, policy, rows))
+
+
+@jax.jit
+def _residuals(method: Method, rows: Rows, critics: Array) -> Array:
+    return method.plan.fitter.residuals(method.basis, rows, critics)
+
+
+@jax.jit(static_argnames="improving")
+def _answers(
+    plant: Plant, method: Method, policy: Policy, critics: Array, points: Array, improving: bool
+) -> tuple[Array, Array, Array]:
+    seen, acting = plant.seen_by(method.model_free), jax.vmap(policy)(points)
+
+    def answer(critic: Array) -> tuple[Array, Array]:
+        outputs = jax.vmap(method.basis.combine, (None, 0))(critic, points)
+        values = jnp.sum(outputs * jax.vmap(method.readout)(acting, acting), axis=1)
+        if not improving:
+            return values, acting
+        return values, jax.vmap(method.policy(method.improve(critic, seen), seen))(points)
+
+    return *jax.lax.map(answer, critics), plant.reward(points[_POINTS], acting[_POINTS])

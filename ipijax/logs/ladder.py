@@ -1,0 +1,80 @@
+"""The bases that are tried on logs, simplest first."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..bases import Basis, Gaussians, Polynomials, Splines
+from ..problem.box import Box
+
+_MOST_WEIGHTS = 700
+_MOST_BUMPS = 400
+
+
+class NormalisedGaussians(Gaussians):
+    """Gaussians divided by their sum, so that they hold a constant and level off outside."""
+
+    def _factor(self, axis: int, coordinate: Array) -> Array:
+        if not self.domain.periodic[axis]:
+            margin = 4 * self._layout(axis)[0]
+            low, high = self.domain.low[axis] - margin, self.domain.high[axis] + margin
+            coordinate = jnp.clip(coordinate, low, high)
+        bumps = super()._factor(axis, coordinate)
+        return bumps / jnp.sum(bumps)
+
+
+class Rung(NamedTuple):
+    """One way to fit the logs.
+
+    Attributes:
+        basis: The basis over the state.
+        everywhere: Whether to use the steps that are far from the box too.
+        affine: Whether to take the plant to be affine in the action.
+    """
+
+    basis: Basis
+    everywhere: bool = False
+    affine: bool = True
+
+
+def is_local(basis: Basis) -> bool:
+    """Whether the basis says nothing about places that the logs do not visit."""
+    return isinstance(basis, Gaussians | Splines)
+
+
+def is_quadratic(basis: Basis) -> bool:
+    return isinstance(basis, Polynomials) and basis.degree <= 2
+
+
+def ladder(basis: Basis | None, box: Box, actions: int, steps: int, budget: float) -> list[Rung]:
+    """What to try. A basis that holds the value exactly gains from every step, however far out."""
+    if basis is not None:
+        return [Rung(basis)] if is_local(basis) else [Rung(basis, True), Rung(basis)]
+    n = box.size
+
+    def weights(degree: int) -> int:
+        value, slope = (Polynomials(d).place(box).count for d in (degree, degree - 1))
+        return value + actions * slope
+
+    most = min(_MOST_WEIGHTS * budget, steps / 20)
+    degrees = [d for d in ((4, 8) if n == 1 else (4, 6)) if weights(d) <= most]
+    smooth = [Rung(Polynomials(2), True), Rung(Polynomials(2))]
+    smooth += [Rung(Polynomials(degree)) for degree in degrees]
+    bumps = min(_MOST_BUMPS * budget, 2 * _MOST_WEIGHTS * budget / (1 + actions), steps / 50)
+    size = min(math.floor(bumps ** (1 / n) + 1e-9), round(32 * max(budget, 1)))
+    if size < (6 if n > 2 else 0):
+        return smooth
+    local = Rung(NormalisedGaussians(max(size, 6)))
+    # A value that goes round a periodic axis has a kink, which polynomials cannot follow.
+    if any(box.periodic):
+        return [local] if n <= 2 else [*smooth[1:], local]
+    return [*smooth, local]
+
+
+def neighbourhood(box: Box) -> Box:
+    """The box, with the room that paths from it usually need."""
+    room = 0.5 * box.radius * ~np.array(box.periodic)
+    return Box(box.low - room, box.high + room, box.periodic)

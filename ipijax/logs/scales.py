@@ -1,0 +1,58 @@
+"""The scales of a set of logs, so that no choice depends on units."""
+
+import numpy as np
+
+from ..problem.box import Box
+from .steps import Steps, wrapped
+
+_MOST_SAMPLES = 50_000
+
+
+def thinned(count: int, most: int = _MOST_SAMPLES) -> np.ndarray:
+    """At most ``most`` of the numbers below ``count``, in order and with no period."""
+    if count <= most:
+        return np.arange(count)
+    return ((np.arange(most) + np.random.default_rng(0).random(most)) * (count / most)).astype(int)
+
+
+def sensor_noise(steps: Steps, states: Box) -> np.ndarray:
+    """The standard deviation of white noise on each state, from third divided differences."""
+    usable = (steps.run[:-2] == steps.run[2:]) & (steps.dt[:-2] * steps.dt[1:-1] * steps.dt[2:] > 0)
+    first = np.flatnonzero(usable)
+    if not len(first):
+        return np.zeros(states.size)
+    index = first[thinned(len(first)), None] + np.arange(3)
+    t = np.pad(np.cumsum(steps.dt[index], axis=1), ((0, 0), (1, 0)))
+    t /= t[:, -1:]
+    weights = 1 / np.prod(t[:, :, None] - t[:, None, :] + np.eye(4), axis=2)
+    weights /= np.linalg.norm(weights, axis=1, keepdims=True)
+    moves = np.cumsum(wrapped(steps.x[index, 1] - steps.x[index, 0], states), axis=1)
+    squares = np.sort(np.einsum("sj,sjn->sn", weights[:, 1:], moves) ** 2, axis=0)
+    # The largest are kinks where the action jumps. The least 70% of χ²₁ have mean 0.31.
+    return np.sqrt(squares[: max(round(0.7 * len(squares)), 1)].mean(0) / 0.31)
+
+
+def spread(steps: Steps, states: Box) -> np.ndarray:
+    """The standard deviation of each state."""
+    x = steps.x[thinned(len(steps.dt)), 0]
+    return np.minimum(x.std(0), wrapped(x - x[0], states).std(0))
+
+
+def time_scale(steps: Steps, states: Box, noise: np.ndarray) -> float:
+    """The time in which the quickest state moves by its standard deviation."""
+    size = spread(steps, states)
+    path = np.cumsum(wrapped(steps.x[:, 1] - steps.x[:, 0], states), axis=0)
+    clock, times = np.cumsum(steps.dt), np.full(states.size, np.inf)
+    undecided, lag = size > 2 * noise, 1
+    while undecided.any():
+        first = np.flatnonzero(steps.run[:-lag] == steps.run[lag:])
+        if len(first) < len(clock) / 4:
+            break
+        first = first[thinned(len(first))]
+        moved = np.mean((path[first + lag] - path[first]) ** 2, axis=0) - 2 * noise**2
+        elapsed = np.sqrt(np.mean((clock[first + lag] - clock[first]) ** 2))
+        seen = undecided & (moved > 0)
+        times[seen] = elapsed * size[seen] / np.sqrt(moved[seen])
+        undecided &= moved < np.maximum(10 * noise**2, 0.05 * size**2)
+        lag *= 2
+    return float(np.clip(times.min(), clock[-1] / len(clock), clock[-1]))

@@ -1,0 +1,136 @@
+"""From episodes to the steps that may be integrated over."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import ndimage
+
+from ..problem.box import Box
+from ..windows.episode import Episode
+
+_NEIGHBOURS = 21
+# A change this many times those around it is a reset, a glitch or a wrap, and not motion.
+_JUMP = 10
+
+
+class Steps(NamedTuple):
+    """Pairs of consecutive samples.
+
+    Attributes:
+        dt: (S,) the time between them.
+        x: (S, 2, n) the states, with periodic axes brought into the box.
+        u: (S, 2, m) the actions; a held one is repeated.
+        run: (S,) a number shared by the steps of one unbroken stretch.
+    """
+
+    dt: np.ndarray
+    x: np.ndarray
+    u: np.ndarray
+    run: np.ndarray
+
+    def select(self, keep: np.ndarray) -> "Steps":
+        """The chosen steps. A run breaks wherever one is left out."""
+        if keep.all():
+            return self
+        run = (self.run + np.cumsum(~keep))[keep]
+        return Steps(self.dt[keep], self.x[keep], self.u[keep], run)
+
+    @property
+    def bounds(self) -> np.ndarray:
+        """The first step of each run, and then S."""
+        return np.concatenate([[0], np.flatnonzero(np.diff(self.run)) + 1, [len(self.run)]])
+
+    def within(self, box: Box) -> np.ndarray:
+        """Which steps lie in the box."""
+        inside = (self.x >= box.low) & (self.x <= box.high)
+        return (inside | np.array(box.periodic)).all(axis=(1, 2))
+
+
+def wrapped(offset: np.ndarray, box: Box) -> np.ndarray:
+    """Differences of states, taken the short way round on periodic axes."""
+    if not any(box.periodic):
+        return offset
+    width = 2 * box.radius
+    return offset - np.array(box.periodic) * width * np.round(offset / width)
+
+
+def read_steps(data: Any, states: Box, actions: int) -> Steps:
+    """Check the episodes, and keep each step that crosses no gap, missing value or jump."""
+    episodes = _episodes(data, states.size, actions)
+    parts = [_pairs(episode, states) for episode in episodes if len(episode.t) > 1]
+    if not any(np.any(part[0][part[3]] > 0) for part in parts):
+        raise ValueError(
+            "The logs hold no usable step: that takes two consecutive rows at different times, "
+            "with no NaN in t, x or u."
+        )
+    dt, x, u, keep = (np.concatenate(column) for column in zip(*parts, strict=True))
+    run = np.repeat(np.arange(len(parts)), [len(part[0]) for part in parts])
+    steps = Steps(dt, x, u, run).select(keep)
+    steps = steps.select(~_jumps(steps, states))
+    if any(states.periodic):
+        steps = steps._replace(x=states.centre + wrapped(steps.x - states.centre, states))
+    return without_instants(steps)
+
+
+def without_instants(steps: Steps) -> Steps:
+    """Drop the runs that take no time."""
+    if not len(steps.dt):
+        return steps
+    bounds = steps.bounds
+    return steps.select(np.repeat(np.add.reduceat(steps.dt, bounds[:-1]) > 0, np.diff(bounds)))
+
+
+def _episodes(data: Any, n: int, m: int) -> list[Episode]:
+    episodes = [data] if isinstance(data, Episode) or not isinstance(data, Iterable) else list(data)
+    if not episodes:
+        raise ValueError("data is empty: it needs at least one Episode.")
+    for k, episode in enumerate(episodes):
+        if not isinstance(episode, Episode):
+            raise TypeError(
+                f"data must be an Episode or a list of them, but holds a {type(episode).__name__}. "
+                "Wrap arrays as Episode(t, x, u), and read files with read_log."
+            )
+        for name, array, size in (("states", episode.x, n), ("actions", episode.u, m)):
+            if array.shape[1] != size:
+                hint = " If it has more, say so with an actions Box." if name == "actions" else ""
+                raise ValueError(
+                    f"Episode {k} has {name} of shape {array.shape}, but the problem has {size} "
+                    f"{name}, so the shape must be ({len(array)}, {size}).{hint}"
+                )
+    return episodes
+
+
+def _pairs(episode: Episode, states: Box) -> tuple[np.ndarray, ...]:
+    t, x, u = episode.t, episode.x, episode.u
+    # Of a row that was written twice the later counts, since its action is the one that acts.
+    single = np.append((np.diff(t) != 0) | (np.diff(x, axis=0) != 0).any(axis=1), True)
+    if episode.hold and not single.all():
+        t, x, u = t[single], x[single], u[single]
+    dt = np.diff(t)
+    xs = np.stack([x[:-1], x[1:]], axis=1)
+    us = np.stack([u[:-1], u[:-1] if episode.hold else u[1:]], axis=1)
+    known = np.isfinite(dt) & np.isfinite(xs).all(axis=(1, 2)) & np.isfinite(us).all(axis=(1, 2))
+    return dt, xs, us, known & ~_gaps(dt)
+
+
+def _gaps(dt: np.ndarray) -> np.ndarray:
+    """Steps that are longer than the local sampling interval and its jitter explain."""
+    gaps, moving = np.zeros(len(dt), bool), dt > 0
+    lengths = dt[moving]
+    if len(lengths) and lengths.max() > 1.5 * lengths.min():
+        median, quartile = (
+            ndimage.percentile_filter(lengths, share, _NEIGHBOURS, mode="reflect")
+            for share in (50, 25)
+        )
+        gaps[moving] = lengths > median + np.maximum(median / 2, 6 * (median - quartile))
+    return gaps
+
+
+def _jumps(steps: Steps, states: Box) -> np.ndarray:
+    jumps = np.zeros(len(steps.dt), bool)
+    for change in np.abs(wrapped(steps.x[:, 1] - steps.x[:, 0], states)).T:
+        padded = np.pad(change, 2)
+        around = np.maximum(np.maximum(padded[:-4], padded[4:]), np.quantile(change, 0.99))
+        jumps |= (change > _JUMP * around) & (around > 0)
+    return jumps

@@ -1,0 +1,162 @@
+"""The verdict on an answer from logs. It uses no model, and simulates nothing."""
+
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+
+from ..problem.box import Box
+from ..problem.plant import Plant
+from ..report import numbers
+from ..verdict.result import Code
+from .actions import is_confined
+from .evidence import Probes, Residuals, deviation
+from .excitation import coverage, reach
+from .ladder import is_local, is_quadratic
+from .planning import Setup
+from .target import Target
+
+# Below this share of the reward, a residual is quadrature error and no richer basis helps.
+_NEGLIGIBLE = 1e-3
+_MOST_MISFIT = 0.4
+_MOST_UNCERTAINTY = 0.2
+_LEAST_FREE = 0.05
+_BENT = 0.25
+
+
+class LogVerdict(eqx.Module):
+    """The evidence on an answer from logs.
+
+    Attributes:
+        code: The outcome.
+        error: The estimated rms error of the value over the box, as a share of its range.
+        residual: The rms Bellman residual of held-out windows, as a share of the reward's spread.
+        misfit: The part of it that white sensor noise does not explain.
+        exact: Whether that part is too small to tell from zero.
+        bent: Whether it follows the action in a way that an affine plant's cannot.
+        excitation: The least share of an action's variance that the state does not explain.
+        coverage: The share of the box that is near a logged state.
+        uncertainty: The policy's standard error over the box, as a share of its spread.
+    """
+
+    code: Any
+    error: Any
+    residual: Any
+    misfit: Any
+    exact: Any
+    bent: Any
+    excitation: Any
+    coverage: Any
+    uncertainty: Any
+
+    def lines(self, domain: Box) -> list[tuple[str, str]]:
+        """The evidence in words."""
+        beyond = "none of it" if self.exact else f"{float(self.misfit):.2g}"
+        region = f"{numbers(domain.low)} to {numbers(domain.high)}"
+        return [
+            (
+                "residual",
+                f"{float(self.residual):.2g} of the reward's spread on held-out windows, "
+                f"{beyond} beyond sensor noise",
+            ),
+            ("excitation", f"{float(self.excitation):.1%} of the action is free of the state"),
+            (
+                "coverage",
+                f"the logs visit {float(self.coverage):.0%} of the box; fitted on {region}",
+            ),
+            ("policy", f"uncertain by {float(self.uncertainty):.2g} of its spread (jackknife)"),
+        ]
+
+
+def judge(
+    plant: Plant,
+    setup: Setup,
+    target: Target,
+    evidence: tuple[Residuals, Probes],
+    settled: bool,
+    tolerance: float,
+) -> LogVerdict:
+    """Weigh the evidence. Where several faults hold, the one nearest the cause is reported."""
+    (residuals, probes), method, moved = evidence, setup.method, setup.excitation
+    basis, values = method.basis, probes.values
+    misfit = np.sqrt(np.maximum(residuals.total**2 - residuals.noise**2, 0))
+    chance = 1.2 + 8 / np.sqrt(len(setup.sliding.start))
+    exact = residuals.total <= max(_NEGLIGIBLE, chance * residuals.noise) and misfit < 0.1
+    bent = not exact and residuals.bend > _BENT
+
+    # A share of the reward that goes unexplained moves the value by about that share of its
+    # spread, and so does the trapezoid rule's error.
+    quadrature = np.mean(setup.steps.dt**2) / float(method.time_scale) ** 2 / 12
+    bias = (misfit + quadrature) * np.std(values[0])
+    span = max(np.ptp(values[0]), 1e-7 * np.abs(values[0]).max(), 1e-300)
+    error = np.sqrt(np.mean(deviation(values) ** 2) + bias**2) / span
+    uncertainty = _uncertainty(probes.actions, method.plan.usual)
+    covered = coverage(setup.steps, plant.states)
+    if is_local(basis):
+        uncovered = covered < 0.9
+    else:
+        uncovered = reach(setup.steps, plant.states) < (0.05 if exact else 0.3)
+        uncovered |= covered < 0.5 and not exact and not is_quadratic(basis)
+    copied = method.model_free and moved.free < _LEAST_FREE and not exact
+
+    faults = [
+        (not moved.states, Code.TOO_LITTLE_DATA),
+        (not moved.actions, Code.UNEXCITED),
+        (uncovered, Code.UNCOVERED),
+        (not moved.determined, Code.TOO_LITTLE_DATA),
+        (copied or _held_back(plant, setup, probes), Code.UNEXCITED),
+        (not np.isfinite([error, uncertainty]).all(), Code.NUMERICAL),
+        (bent and method.needs_affine and misfit > 0.05, Code.NOT_AFFINE),
+        (not settled, Code.UNSETTLED),
+        (uncertainty > _MOST_UNCERTAINTY, Code.UNCERTAIN),
+        (_inadmissible(plant, setup, target, probes, bias), Code.INFINITE_COST),
+        (misfit > _MOST_MISFIT and tolerance < np.inf, Code.UNEXPLAINED),
+        (error > tolerance, Code.UNEXPLAINED if bias > 0.7 * error * span else Code.UNCERTAIN),
+    ]
+    code = next((code for held, code in faults if held), Code.SUCCESS)
+    fields = (error, residuals.total, misfit, exact, bent, moved.free, covered, uncertainty)
+    return LogVerdict(np.array(int(code)), *map(np.array, fields))
+
+
+def _uncertainty(actions: np.ndarray, usual: Box) -> float:
+    """In units of the logged actions. A policy that hardly acts is not judged against itself."""
+    scaled = actions / usual.radius
+    size = np.mean(np.linalg.norm(scaled[0] - scaled[0].mean(0), axis=1))
+    return float(np.mean(np.linalg.norm(deviation(scaled), axis=1)) / max(size, 0.02))
+
+
+def _held_back(plant: Plant, setup: Setup, probes: Probes) -> bool:
+    """Whether the policy would take actions beyond those that its critic knows of."""
+    if not is_confined(setup.method):
+        return False
+    usual, limits, u = setup.method.plan.usual, plant.actions, probes.actions[0]
+    below = (u == usual.low) & (usual.low > limits.low)
+    above = (u == usual.high) & (usual.high < limits.high)
+    return bool(np.mean((below | above).any(axis=1)) > 0.05)
+
+
+def _inadmissible(plant: Plant, setup: Setup, target: Target, probes: Probes, bias: float) -> bool:
+    """Whether the value breaks a bound that every true return obeys.
+
+    The Bellman equation of an unstable loop has solutions too, but they are not its return: along
+    the unstable direction they promise more than the reward's peak can pay.
+    """
+    rate, values = float(plant.discount_rate), probes.values
+    if not np.isfinite(probes.curvatures).all():
+        return False
+    if (
+        rate == 0
+        and abs(probes.resting) > (1e-6 if target.isolated else 1e-2) * target.units.reward
+    ):
+        return bool(target.goal.found)
+    ceiling = target.peak / rate if rate else 0.0 if target.concave else np.inf
+    slack = 3 * (deviation(values) + bias) + 1e-6 * np.ptp(values[0])
+    if np.mean(values[0] > ceiling + slack) > 0.02:
+        return True
+    if not target.concave or (rate and not is_quadratic(setup.method.basis)):
+        return False
+    if is_local(setup.method.basis) or any(plant.states.periodic):
+        return False
+    bends, directions = np.linalg.eigh(probes.curvatures[0])
+    along = directions[:, -1] @ probes.curvatures @ directions[:, -1]
+    return bool(bends[-1] > deviation(along) + 1e-6 * np.abs(bends).max())
