@@ -4,16 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from .arrays import CHUNK, chunked_map, opaque
 from .checks import as_floats, require_x64
+from .compiler import compiled
 
 
-@jax.jit
+@compiled
 def _apply(single: Callable[..., Array], *points: Array) -> Array:
     single = opaque(single)
     batch = jnp.broadcast_shapes(*(point.shape[:-1] for point in points))

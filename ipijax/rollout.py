@@ -1,6 +1,5 @@
 """Simulating a closed loop."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from jax import Array
 
 from .arrays import opaque
 from .checks import as_count, as_floats, is_traced, require_positive
+from .compiler import compiled_with
 from .methods.base import Policy
 from .problem.plant import Plant, trace_policy, trace_problem
 from .problem.problem import Problem
@@ -76,7 +76,7 @@ def rollout(
     return path
 
 
-@functools.partial(jax.jit, static_argnames=("points", "stiff", "transformed"))
+@compiled_with("points", "stiff", "transformed")
 def _rollout(
     plant: Plant,
     policy: Policy,

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from . import logs
 from .automatic.planning import planned
-from .automatic.room import with_plan
 from .automatic.search import Search
 from .automatic.survey import Survey, survey
 from .checks import as_count, as_floats, is_traced, is_transformed, require_positive
@@ -62,15 +62,19 @@ def solve(
     """
     rounds = None if iterations is None else as_count(iterations, "iterations")
     require_positive(budget, "budget")
-    plant, method = _prepare(problem, method)
+    plant, method = _prepare(problem, method, data)
     initial = trace_policy(initial_policy, plant)
-    limit = _tolerance(tolerance, method.recipe or rounds is not None)
+    default = DEFAULT_TOLERANCE if data is None else logs.DEFAULT_TOLERANCE
+    limit = _tolerance(tolerance, np.inf if method.recipe or rounds else default)
     with progress_bar(method.name, rounds) as bar:
 
         def run(method: Method) -> Attempt:
             return attempt_solve(plant, method, initial, limit, rounds, bar.update)
 
-        attempt = _answer(plant, method, initial, limit, budget, run, rounds, bar.update)
+        if data is None:
+            attempt = _answer(plant, method, initial, limit, budget, run, rounds, bar.update)
+        else:
+            attempt = logs.learn(plant, method, initial, data, limit, budget, rounds, bar.update)
     return _checked(_solution(plant, attempt, limit, rounds), throw)
 
 
@@ -91,14 +95,18 @@ def evaluate(
     if policy is None:
         raise TypeError("evaluate needs a policy: a function from a state to an action.")
     require_positive(budget, "budget")
-    plant, method = _prepare(problem, method)
+    plant, method = _prepare(problem, method, data)
     traced = trace_policy(policy, plant)
-    limit = _tolerance(tolerance, method.recipe)
+    default = DEFAULT_TOLERANCE if data is None else logs.DEFAULT_TOLERANCE
+    limit = _tolerance(tolerance, np.inf if method.recipe else default)
 
     def run(method: Method) -> Attempt:
         return attempt_evaluation(plant, method, traced, limit)
 
-    attempt = _answer(plant, method, traced, limit, budget, run, 0, lambda: None)
+    if data is None:
+        attempt = _answer(plant, method, traced, limit, budget, run, 0, lambda: None)
+    else:
+        attempt = logs.learn(plant, method, traced, data, limit, budget, 0, lambda: None)
     n, m, valid = plant.states.size, plant.actions.size, attempt.verdict.code == Code.SUCCESS
     functions = {
         name: StateFunction(_guarded(valid, f), n, m if isinstance(f, OverActions) else None)
@@ -108,12 +116,13 @@ def evaluate(
     return _checked(Evaluation(value, attempt.method, attempt.verdict, limit, functions), throw)
 
 
-def _prepare(problem: Problem, method: Method | None) -> tuple[Plant, Method]:
+def _prepare(problem: Problem, method: Method | None, data: Any) -> tuple[Plant, Method]:
     plant = trace_problem(problem)
-    method = IPI() if method is None else method
+    if method is None:
+        method = IPI() if data is None else logs.default_method(plant)
     if not isinstance(method, Method):
         raise TypeError(f"method must be one such as IPI() or paper.method('ipi'), not {method!r}.")
-    if plant.dynamics is None:
+    if plant.dynamics is None and data is None:
         raise ValueError(
             "The problem's dynamics are unknown, so it needs logs: pass data=episodes."
         )
@@ -129,9 +138,9 @@ def _prepare(problem: Problem, method: Method | None) -> tuple[Plant, Method]:
     return plant, method.bind(plant)
 
 
-def _tolerance(tolerance: float | None, recipe: bool) -> Any:
+def _tolerance(tolerance: float | None, default: float) -> Any:
     if tolerance is None:
-        return np.array(np.inf if recipe else DEFAULT_TOLERANCE)
+        return np.array(default)
     limit = as_floats(tolerance, "tolerance")
     if np.ndim(limit) or not (is_traced(limit) or limit > 0):
         raise ValueError(f"tolerance must be one positive number, not {tolerance}.")
@@ -157,11 +166,11 @@ def _answer(
     if transformed:
         if method.basis is None:
             raise ValueError(
-                "Choosing a basis needs concrete numbers, which jit, grad and vmap hide. Solve once "
-                "outside the transform and pass solution.method, or give the method a basis."
+                "Choosing a basis needs concrete numbers, which jit, grad and vmap hide. Solve "
+                "once outside the transform and pass solution.method, or give the method a basis."
             )
         method = planned(plant, method, survey(plant), plant.states)
-        return run(method if method.recipe else with_plan(method, inertia=4 / method.time_scale))
+        return run(method if method.recipe else method.with_plan(inertia=4 / method.time_scale))
 
     scales: Survey = jax.device_get(survey(plant))
     _refuse_faults(plant, method, scales.usual)
@@ -194,7 +203,7 @@ def _solution(plant: Plant, attempt: Attempt, tolerance: Any, rounds: int | None
     if rounds is None and not method.recipe:
         # Solving again with this method resumes from the answer, steadied by a little inertia.
         start = jax.lax.stop_gradient(run.weights) if is_traced(run) else run.weights
-        method = with_plan(method, start=start, inertia=1 / method.time_scale, decay=np.array(0.5))
+        method = method.with_plan(start=start, inertia=1 / method.time_scale, decay=np.array(0.5))
     return Solution(
         value=StateFunction(_guarded(valid, attempt.value), n),
         method=method,

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from ..arrays import scatter
+from ..compiler import compiled
 from ..problem.plant import Plant
 from ..verdict.paths import follow
 from ..verdict.result import Code
@@ -52,7 +53,7 @@ def is_unbounded(plant: Plant, scales: Survey) -> bool:
     return bool(np.any(np.asarray(paths.codes) == Code.UNBOUNDED))
 
 
-@jax.jit
+@compiled
 def _reward_may_pay_for_ever(plant: Plant, scales: Survey) -> Array:
     """Whether the reward keeps rising along some ray, or is positive with no discount."""
     n = plant.states.size

@@ -10,6 +10,7 @@ from ..problem.box import Box
 _CHEAP_WEIGHTS = 600
 _MOST_WEIGHTS = 2000
 _MOST_KNOTS = 70_000
+_DEGREES = {1: (2, 8, 16), 2: (2, 6, 14), 3: (2, 4, 8, 12)}
 _SPLINE_SIZES = {1: (256, 2048), 2: (64, 128, 256, 512, 1024), 3: (24, 40, 64, 96)}
 
 
@@ -39,7 +40,7 @@ def families(
 
     smooth = [
         Rung(Polynomials(degree), aim if weights(degree) <= _CHEAP_WEIGHTS else tolerance / 2)
-        for degree in ((2, 4, 8, 16) if n == 1 else (2, 4, 8, 12) if n <= 3 else (2, 4, 6, 8))
+        for degree in _DEGREES.get(n, (2, 4, 6, 8))
         if degree == 2 or weights(degree) <= _MOST_WEIGHTS * budget
     ]
     sizes = [size for size in _SPLINE_SIZES.get(n, ()) if size**n <= _MOST_KNOTS * budget]

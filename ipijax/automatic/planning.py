@@ -25,6 +25,7 @@ from .survey import Survey
 _SHORT_WINDOW = 0.02
 _LONG_WINDOW = 0.4
 _STIFF_RATIO = 200
+_STRIDE = 0.1
 
 
 def planned(plant: Plant, method: Method, scales: Survey, domain: Box) -> Method:
@@ -70,6 +71,7 @@ def planned(plant: Plant, method: Method, scales: Survey, domain: Box) -> Method
         units=scales.units._replace(time=time_scale),
         goal=scales.goal,
         fitter=fitter,
+        stride=None if collocate or method.recipe else np.array(_STRIDE),
         start=None,
         inertia=np.zeros(()),
         decay=np.array(0.5),

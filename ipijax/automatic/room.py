@@ -1,6 +1,5 @@
 """Room for paths that leave the box, and carrying an answer over to a new basis or domain."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -9,6 +8,7 @@ from jax import Array
 
 from ..arrays import chunked_map
 from ..bases import Splines
+from ..compiler import compiled
 from ..core.attempt import Attempt
 from ..methods.base import Method
 from ..methods.plan import Points, Weights
@@ -54,7 +54,7 @@ def along_paths(plant: Plant, method: Method, attempt: Attempt) -> Method:
     outside = np.abs(plant.states.normalise(visited)).max(axis=1, initial=0) > 1
     chosen = visited[np.argsort(generator.random(len(visited)) / (1 + 3 * outside))[: count // 2]]
     shares = (method.plan.domain.normalise(starts.states[: count - len(chosen)]) + 1) / 2
-    return with_plan(method, starts=Points(np.vstack([plant.states.at(shares), chosen])))
+    return method.with_plan(starts=Points(np.vstack([plant.states.at(shares), chosen])))
 
 
 def resuming(method: Method, attempt: Attempt) -> Method:
@@ -63,15 +63,10 @@ def resuming(method: Method, attempt: Attempt) -> Method:
     start = _project(
         method.basis, attempt.method.basis, attempt.run.weights, method.plan.starts.states
     )
-    return with_plan(method, start=start)
+    return method.with_plan(start=start)
 
 
-def with_plan(method: Method, **choices: Any) -> Method:
-    """The method with some of its plan changed."""
-    return dataclasses.replace(method, plan=dataclasses.replace(method.plan, **choices))
-
-
-@jax.jit
+@compiled
 def _project(new: Any, old: Any, weights: Weights, states: Array) -> Weights:
     def carried(matrix: Any) -> Any:
         if matrix is None:
@@ -81,3 +76,6 @@ def _project(new: Any, old: Any, weights: Weights, states: Array) -> Weights:
         )
 
     return Weights(*map(carried, weights))
+
+
+with_plan = Method.with_plan

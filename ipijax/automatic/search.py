@@ -17,7 +17,7 @@ from .challenge import is_unbounded
 from .ladder import Rung, families
 from .memory import TooLarge
 from .planning import planned
-from .room import along_paths, resuming, roomy, with_plan
+from .room import along_paths, resuming, roomy
 from .survey import Survey
 
 _MOST_MOVES = 3
@@ -65,11 +65,8 @@ class Search:
                     return hopeless
                 best = _better(best, attempt)
                 errors.append(_error(attempt))
-                # A family is left when it stalls. A value that is even in the state gains nothing
-                # from some degrees, so a first poor step is forgiven if the error is still finite.
-                if len(errors) > 1 and not errors[-1] < errors[max(len(errors) - 3, 0)] / (
-                    1 if len(errors) == 2 else 4
-                ):
+                # A family is left when it stalls, though one coarse step may gain little.
+                if len(errors) > 1 and not errors[-1] < errors[-2] / (3 if len(errors) > 2 else 1):
                     break
         assert best is not None
         return best
@@ -104,30 +101,28 @@ class Search:
         return best
 
     def _start(self, rung: Rung, guide: Attempt | None) -> Attempt:
-        """Try ever more careful starts until one gives an admissible policy."""
+        """One basis on one domain."""
         domain = self.plant.states if guide is None else roomy(self.plant, guide)
         method = planned(self.plant, self.method.replace(basis=rung.basis), self.scales, domain)
         if guide is not None:
+            method = method.with_plan(stiff=guide.method.plan.stiff)
             method = self._anchored(along_paths(self.plant, method, guide), guide)
+        attempt = self._attempt(method, guide)
+        if attempt.verdict.code == Code.UNDECIDED and not method.plan.stiff:
+            return self._attempt(method.with_plan(stiff=True), guide)
+        return attempt
+
+    def _attempt(self, method: Method, guide: Attempt | None) -> Attempt:
+        """Try ever more careful starts until one gives an admissible policy."""
+        tolerance, best = np.array(self.tolerance), None
         if not self.optimise:
-            return self._stiffened(
-                method,
-                lambda m: attempt_evaluation(self.plant, m, self.policy, np.array(self.tolerance)),
-            )
-        best = None
+            return attempt_evaluation(self.plant, method, self.policy, tolerance)
         for start, policy in self._starts(method, guide):
-            attempt = self._stiffened(
-                start,
-                lambda m, p=policy: attempt_solve(
-                    self.plant, m, p, np.array(self.tolerance), None, self.report
-                ),
-            )
-            best = attempt if best is None or not _admissible(best) else _better(best, attempt)
-            assert attempt.run is not None
+            attempt = attempt_solve(self.plant, start, policy, tolerance, None, self.report)
+            best = _better(attempt, best)
             # Weights that neither settled nor pass may have wandered; inertia steadies them.
-            if _admissible(attempt) and (
-                attempt.run.differentiable or _error(attempt) <= self.tolerance
-            ):
+            settled = attempt.run is not None and attempt.run.differentiable
+            if _admissible(attempt) and (settled or _error(attempt) <= self.tolerance):
                 break
         assert best is not None
         return best
@@ -144,20 +139,13 @@ class Search:
             if eqx.tree_equal(*map(jax.tree.structure, (neutral, self.policy)))
             else self.policy
         )
-        yield with_plan(method, inertia=inertia), policy
+        yield method.with_plan(inertia=inertia), policy
         if guide is None:
             rounds = 2 * method.plan.rounds
             yield (
-                with_plan(method, inertia=4 * inertia, decay=np.array(0.85), rounds=rounds),
+                method.with_plan(inertia=4 * inertia, decay=np.array(0.85), rounds=rounds),
                 policy,
             )
-
-    def _stiffened(self, method: Method, run: Callable[..., Attempt]) -> Attempt:
-        """Run again with an implicit solver if the explicit one ran out of steps."""
-        attempt = run(method)
-        if attempt.verdict.code == Code.UNDECIDED and not method.plan.stiff:
-            return run(with_plan(method, stiff=True))
-        return attempt
 
     def _unanchored(self, attempt: Attempt) -> bool:
         """Whether the value's level is pinned at a mere guess of where paths end."""
@@ -169,7 +157,7 @@ class Search:
         paths = jax.device_get(closed_loop(self.plant, guide.method, guide.policy))
         end = paths.states[np.flatnonzero(paths.weights[:, 0])[-1] + 1, 0]
         action = np.asarray(guide.policy(end))
-        return with_plan(method, goal=method.plan.goal._replace(state=end, action=action))
+        return method.with_plan(goal=method.plan.goal._replace(state=end, action=action))
 
 
 def _error(attempt: Attempt) -> float:
@@ -180,10 +168,9 @@ def _admissible(attempt: Attempt) -> bool:
     return int(attempt.verdict.code) in _ADMISSIBLE
 
 
-def _better(old: Attempt | None, new: Attempt) -> Attempt:
-    """The attempt with less error; of two failures, the one that says more about the problem."""
-    if old is None:
-        return new
+def _better(first: Attempt | None, second: Attempt | None) -> Attempt:
+    """The attempt with less error. Of two failures, the first that says anything of the problem."""
     return min(
-        old, new, key=lambda a: (not _admissible(a), _error(a), a.verdict.code == Code.NUMERICAL)
+        filter(None, (first, second)),
+        key=lambda a: (not _admissible(a), _error(a), bool(a.verdict.code == Code.NUMERICAL)),
     )

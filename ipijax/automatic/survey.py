@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from ..arrays import rms, scatter
+from ..compiler import compiled
 from ..problem.box import Box
 from ..problem.goal import Goal, Units, find_goal
 from ..problem.plant import Plant
@@ -31,7 +32,7 @@ class Survey(NamedTuple):
     goal: Goal
 
 
-@jax.jit
+@compiled
 def survey(plant: Plant) -> Survey:
     """Measure the scales. They are rounded, so only the action limits give them derivatives."""
     limits, plant = plant.actions, jax.lax.stop_gradient(plant)

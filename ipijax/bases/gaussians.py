@@ -11,6 +11,7 @@ from jax import Array
 
 from ..arrays import kron
 from ..checks import as_counts, optional_floats, per_axis
+from ..compiler import total
 from .base import Basis
 from .tensor_gram import Products, tensor_gram
 
@@ -50,7 +51,7 @@ class Gaussians(Basis):
         first, *rest = self._factors(x)
         partial = first @ weights.reshape(len(first), -1)
         for factor in rest:
-            partial = jnp.sum(factor[:, None] * partial.reshape(len(factor), -1), axis=0)
+            partial = total(factor[:, None] * partial.reshape(len(factor), -1))
         return partial
 
     def gram(self, rows: "Rows") -> Array | None:

@@ -12,6 +12,7 @@ from jax import Array
 
 from ..arrays import clip, kron, lattice
 from ..checks import as_counts, per_axis
+from ..compiler import total
 from .base import Basis
 
 
@@ -54,13 +55,13 @@ class Splines(Basis):
 
     def combine(self, weights: Any, x: Array) -> Array:
         index, values = self.stencil(x)
-        return jnp.sum(values[:, None] * weights[index], axis=0)
+        return total(values[:, None] * weights[index])
 
     def slope(self, weights: Any, x: Array) -> Array:
         index, values, slopes = self._local(self.inside(x))
         near = weights[:, 0][index]
         partials = [kron([*values[:k], slopes[k], *values[k + 1 :]]) for k in range(len(values))]
-        return jnp.stack([jnp.sum(partial * near) for partial in partials])
+        return jnp.stack([total(partial * near) for partial in partials])
 
     def stencil(self, x: Array) -> tuple[Array, Array]:
         """The indices and values of the 4ⁿ features that are not zero at x."""

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 
 from ..arrays import opaque
 from ..checks import is_transformed
+from ..compiler import compiled
 from ..improvement.policies import Either
 from ..methods.base import Method, Policy
 from ..problem.plant import Plant
@@ -48,9 +48,7 @@ def attempt_solve(
     if isinstance(evaluated, Either):
         evaluated = evaluated.first if rounds == 1 else evaluated.second
     value = method.value(run.critic, evaluated)
-    verdict = judge(
-        plant, method, value, policy, closed_loop(plant, method, policy), tolerance, True
-    )
+    verdict = _judged(plant, method, value, policy, tolerance, True)
     return Attempt(method, initial, run.critic, value, policy, verdict, run)
 
 
@@ -58,13 +56,18 @@ def attempt_evaluation(plant: Plant, method: Method, policy: Policy, tolerance: 
     """Evaluate the policy once."""
     critic = _critic(plant, method, policy, method.blank(plant).critic)
     value = method.value(critic, policy)
-    verdict = judge(
-        plant, method, value, policy, closed_loop(plant, method, policy), tolerance, False
-    )
+    verdict = _judged(plant, method, value, policy, tolerance, False)
     return Attempt(method, policy, critic, value, policy, verdict, None)
 
 
-@jax.jit
+def _judged(
+    plant: Plant, method: Method, value: Any, policy: Policy, tolerance: Array, optimal: bool
+) -> Verdict:
+    paths = closed_loop(plant, method, policy)
+    return judge(plant, method.with_plan(start=None), value, policy, paths, tolerance, optimal)
+
+
+@compiled
 def _critic(plant: Plant, method: Method, policy: Policy, guess: np.ndarray) -> Any:
     plant, method, policy, guess = opaque((plant, method, policy, guess))
     return fit_critic(plant, method, policy, behaviour_windows(plant, method), guess)

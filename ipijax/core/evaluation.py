@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from ..arrays import chunked_map
+from ..compiler import compiled
 from ..fitters.rows import Equations, Rows
 from ..methods.base import Method, OffPolicy, Policy
 from ..problem.goal import find_goal
@@ -16,11 +17,11 @@ from ..problem.plant import Plant
 from ..windows.window import Window, simulate
 
 
-@jax.jit
+@compiled
 def behaviour_windows(plant: Plant, method: Method) -> Window | None:
     """The windows that serve every round of an off-policy method."""
-    if not isinstance(method, OffPolicy):
-        return None
+    if method.plan.logged is not None or not isinstance(method, OffPolicy):
+        return method.plan.logged
     states, actions = method.plan.starts.states, method.plan.actions
 
     def window(x: Array, u: Array) -> Window:
@@ -38,14 +39,25 @@ def bellman_rows(plant: Plant, method: Method, policy: Policy, windows: Window |
     seen = plant.seen_by(method.model_free)
 
     def on_policy(x: Array) -> Rows:
-        window = simulate(plant, lambda t, x: policy(x), x, method.window, method.stepping)
-        return method.row(window, policy, seen)
+        duration = method.window
+        if method.plan.stride is not None:
+            speed = jnp.max(jnp.abs(plant.dynamics(x, policy(x))) / plant.states.radius)
+            duration /= jax.lax.stop_gradient(jnp.maximum(speed * duration / method.plan.stride, 1))
+        window = simulate(plant, lambda t, x: policy(x), x, duration, method.stepping)
+        return _usable(method.row(window, policy, seen))
 
     if windows is None:
         rows = chunked_map(on_policy, method.plan.starts.states)
     else:
-        rows = chunked_map(lambda window: method.row(window, policy, seen), windows)
+        rows = chunked_map(lambda window: _usable(method.row(window, policy, seen)), windows)
     return dataclasses.replace(rows, grid=method.plan.starts.grid)
+
+
+def _usable(row: Rows) -> Rows:
+    """Blank the row of a window that strayed to where the model is undefined."""
+    finite = jnp.isfinite(jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(row)])).all()
+    blank = dataclasses.replace(jax.tree.map(jnp.zeros_like, row), points=row.points[:1])
+    return jax.tree.map(lambda kept, empty: jnp.where(finite, kept, empty), row, blank)
 
 
 def equations(plant: Plant, method: Method, policy: Policy, rows: Rows) -> Equations:

@@ -46,10 +46,10 @@ def iterate(
     plant: Plant, method: Method, initial: Policy, rounds: int | None, report: Callable[[], Any]
 ) -> Run:
     """Make exactly ``rounds`` rounds, or iterate to convergence, calling ``report`` after each."""
-    windows = behaviour_windows(plant, method)
-    plant, method, initial = jax.device_put((plant, method, initial))
-    viscosity, budget = np.array(method.plan.fitter.viscosity), jax.device_get(method)
     first = state = before = first_state(plant, method, rounds is not None)
+    viscosity, budget = np.array(method.plan.fitter.viscosity), method
+    plant, method, initial = jax.device_put((plant, method.with_plan(start=None), initial))
+    windows = behaviour_windows(plant, method)
     trail = []
     while not (finished(budget, state) if rounds is None else state.count == rounds):
         before, state = state, _to_host(step(plant, method, initial, windows, state, viscosity))
@@ -80,7 +80,7 @@ def _to_host(state: State) -> State:
 
 @functools.partial(jax.jit, static_argnames="rounds")
 def iterate_traced(plant: Plant, method: Method, initial: Policy, rounds: int | None) -> Run:
-    """`iterate` as one differentiable program. Without ``rounds`` it records the last round only."""
+    """`iterate` as one differentiable program. Without ``rounds`` it records one round."""
     plant, method, initial = opaque((plant, method, initial))
     windows = behaviour_windows(plant, method)
     viscosity = jnp.array(method.plan.fitter.viscosity, float)

@@ -17,6 +17,8 @@ import numpy as np
 from jax import Array
 
 from ..arrays import chunked_map, span
+from ..checks import is_traced
+from ..compiler import compiled
 from ..fitters.rows import Rows
 from ..improvement.policies import Either
 from ..methods.base import Method, Policy
@@ -56,10 +58,11 @@ def first_state(plant: Plant, method: Method, plain: bool) -> State:
     """Before any round. ``plain`` starts from the initial policy, without inertia."""
     plan = method.plan
     fresh = plain or plan.start is None
+    resumed = not fresh and (is_traced(plan.inertia) or plan.inertia > 0)
     return State(
         weights=method.blank(plant) if fresh else plan.start,
         fresh=np.array(fresh),
-        values=np.zeros(len(plan.starts.states)) if fresh else _resumed_values(plant, method),
+        values=_resumed_values(plant, method) if resumed else np.zeros(len(plan.starts.states)),
         inertia=np.zeros(()) if plain else plan.inertia,
         change=np.array(np.inf),
         least=np.array(np.inf),
@@ -68,7 +71,7 @@ def first_state(plant: Plant, method: Method, plain: bool) -> State:
     )
 
 
-@jax.jit
+@compiled
 def _resumed_values(plant: Plant, method: Method) -> Array:
     start = method.plan.start
     policy = method.policy(start, plant.seen_by(method.model_free))
@@ -82,7 +85,7 @@ def acting_policy(plant: Plant, method: Method, initial: Policy, state: State) -
     )
 
 
-@jax.jit
+@compiled
 def step(
     plant: Plant,
     method: Method,
@@ -93,7 +96,10 @@ def step(
 ) -> State:
     """Evaluate the acting policy and improve on it."""
     plan, policy = method.plan, acting_policy(plant, method, initial, state)
-    rows = _with_inertia(bellman_rows(plant, method, policy, windows), method, policy, state)
+    rows = bellman_rows(plant, method, policy, windows)
+    rows = _with_inertia(
+        rows, method, policy, state, method.window if windows is None else windows.t[:, -1]
+    )
     asked = equations(plant, method, policy, rows)
     critic = plan.fitter.fit(method.basis, asked, state.weights.critic, viscosity)
 
@@ -130,15 +136,15 @@ def settled(state: State) -> Array:
     return (state.change < 1e-6) & (state.inertia == 0)
 
 
-def _with_inertia(rows: Rows, method: Method, policy: Policy, state: State) -> Rows:
+def _with_inertia(rows: Rows, method: Method, policy: Policy, state: State, lengths: Array) -> Rows:
     def readout(x: Array) -> Array:
         u = policy(x)
         return method.readout(u, u)
 
-    share, each = state.inertia * method.window, len(rows.target) // len(state.values)
+    share, each = state.inertia * lengths, len(rows.target) // len(state.values)
     extra = jnp.repeat(chunked_map(readout, method.plan.starts.states), each, axis=0)
     return dataclasses.replace(
         rows,
-        weights=rows.weights.at[:, 0].add(share * extra),
+        weights=rows.weights.at[:, 0].add(share.reshape(-1, 1) * extra),
         target=rows.target + share * jnp.repeat(state.values, each),
     )

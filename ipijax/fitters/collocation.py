@@ -8,6 +8,7 @@ from jax import Array
 from jax.scipy.sparse.linalg import bicgstab
 
 from ..bases import Splines
+from ..compiler import total
 from .rows import Equations, Fitter
 
 
@@ -26,7 +27,11 @@ class Collocation(Fitter):
 
     def fit(self, basis: Splines, equations: Equations, previous: Any, viscosity: Array) -> Array:
         rows, boundary = equations.bellman, equations.boundary
-        here, there = rows.weights[:, 0, 0], rows.weights[:, 1, 0]
+        known = jax.vmap(basis.combine, (None, 0))(previous, rows.points[:, 0])
+        start = jax.lax.stop_gradient(known[:, 0])
+        blank = rows.weights[:, 0, 0] == 0  # Such a knot keeps its value.
+        here, there = jnp.where(blank, 1, rows.weights[:, 0, 0]), rows.weights[:, 1, 0]
+        target = jnp.where(blank, start, rows.target)
         # Extrapolating to ends beyond the domain would make the system unstable.
         index, values = jax.vmap(lambda x: basis.stencil(basis.inside(x)), out_axes=1)(
             rows.points[:, 1]
@@ -41,17 +46,10 @@ class Collocation(Fitter):
             # Without a discount constants are in the null space; adding the goal's value to
             # every row removes it, and absorbs the running cost that viscosity leaves there.
             weights = basis.interpolate(at_knots, viscosity)
-            return (
-                here * at_knots + there * jnp.sum(values * weights[index], axis=0) + level(weights)
-            )
+            return here * at_knots + there * total(values * weights[index]) + level(weights)
 
-        start = jax.lax.stop_gradient(
-            jax.vmap(basis.combine, (None, 0))(previous, rows.points[:, 0])
-        )
-        step = jax.lax.custom_linear_solve(
-            left_side, rows.target - left_side(start[:, 0]), _solve, _solve
-        )
-        weights = basis.interpolate(start[:, 0] + step, viscosity)
+        step = jax.lax.custom_linear_solve(left_side, target - left_side(start), _solve, _solve)
+        weights = basis.interpolate(start + step, viscosity)
         weights -= level(weights)
         slopes = jax.vmap(lambda row: row.design(basis)[0])(boundary)[1:]
         normal = slopes @ slopes.T

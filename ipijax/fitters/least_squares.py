@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.scipy.linalg import cho_solve
 
-from ..arrays import chunked_map, in_chunks
+from ..arrays import chunked_map, in_chunks, opaque
 from ..bases import Basis
 from .rows import Equations, Fitter, Rows
 
@@ -123,7 +123,7 @@ class _System(eqx.Module):
 
     def _gradient(self, vector: Array, groups: Sequence[Rows]) -> Array:
         def loss(vector: Array) -> Array:
-            critic = self.unknowns.unpack(vector)
+            critic = opaque(self.unknowns.unpack(vector))
             residuals = [
                 chunked_map(lambda r: r.residual(self.basis, critic), g.batch) for g in groups
             ]

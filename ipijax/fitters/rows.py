@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..bases import Basis
+from ..compiler import total
 
 
 class Rows(eqx.Module):
@@ -38,12 +39,10 @@ class Rows(eqx.Module):
 
     def residual(self, basis: Basis, critic: Any) -> Array:
         """The left side less the target, for one row."""
-        total = jnp.sum(jax.vmap(basis.combine, (None, 0))(critic, self.points) * self.weights)
+        left = jnp.sum(jax.vmap(basis.combine, (None, 0))(critic, self.points) * self.weights)
         if self.directions is not None:
-            total += jnp.sum(
-                jax.vmap(basis.slope, (None, 0))(critic, self.points) * self.directions
-            )
-        return total - self.target
+            left += jnp.sum(jax.vmap(basis.slope, (None, 0))(critic, self.points) * self.directions)
+        return left - self.target
 
     def factors(self, basis: Basis) -> tuple[Array, Array]:
         """F of shape (J, N) and A of shape (J, K), such that one row's design is A'F."""
@@ -56,7 +55,7 @@ class Rows(eqx.Module):
     def design(self, basis: Basis) -> Array:
         """One row's coefficients of the weights, of shape (K, N)."""
         features, weights = self.factors(basis)
-        return jnp.sum(weights[:, :, None] * features[:, None, :], axis=0)
+        return total(weights[:, :, None] * features[:, None, :])
 
 
 class Equations(NamedTuple):

@@ -35,7 +35,7 @@ class Maximiser(eqx.Module):
         """The maximiser of an objective that is a polynomial of at most this degree, if finite."""
         centre, m = self.usual.centre, self.limits.size
         if degree > 2:
-            return self._climb(objective, self.candidates(), 6 + 2 * m)
+            return self._climb(objective, self._candidates(), 6 + 2 * m)
         slope, curvature = _expansion(objective, centre)
         summit = centre + _newton(slope, curvature, 1e6 * self.usual.radius)
         if not self.bounded:
@@ -53,7 +53,14 @@ class Maximiser(eqx.Module):
             return self._feasible(penalty.best(slope))
         return self(lambda u: slope @ u - penalty(u), 2)
 
-    def candidates(self) -> Array:
+    def rivals(self, objective: Objective, u: Array) -> Array:
+        """Actions among which one nearly maximises the objective: Newton steps from u, and more."""
+        steps = _STEP_LENGTHS[:, None] * self._direction(objective, u)[None, :]
+        return jnp.vstack(
+            [jax.vmap(lambda step: self._feasible(u + step))(steps), self._candidates()]
+        )
+
+    def _candidates(self) -> Array:
         """Actions across the usual range, at the corners, at zero and far out along each axis."""
         m = self.limits.size
         spread = np.linspace(0, 1, 25)[:, None] if m == 1 else scatter(32 * m, m)
@@ -70,39 +77,35 @@ class Maximiser(eqx.Module):
     def _feasible(self, u: Array) -> Array:
         return clip(u, self.limits.low, self.limits.high) if self.bounded else u
 
-    def _direction(self, objective: Objective, u: Array) -> tuple[Array, Array]:
-        """Newton's step in the actions that no limit holds, and the gradient."""
+    def _direction(self, objective: Objective, u: Array) -> Array:
+        """Newton's step in the actions that no limit holds."""
         slope, curvature = _expansion(objective, u)
         held = ((u <= self.limits.low) & (slope < 0)) | ((u >= self.limits.high) & (slope > 0))
         free = ~held & jnp.isfinite(slope) & jnp.isfinite(jnp.diagonal(curvature))
         curvature = jnp.where(free[:, None] & free[None, :], curvature, 0)
         reach = 4 * (self.usual.radius + jnp.abs(u - self.usual.centre))
-        return _newton(jnp.where(free, slope, 0), curvature, reach), slope
+        return _newton(jnp.where(free, slope, 0), curvature, reach)
 
     def _climb(self, objective: Objective, starts: Array, rounds: int) -> Array:
         """Projected Newton ascent from the best start."""
         low, high = self.limits.low, self.limits.high
 
         def ascend(_: Any, u: Array) -> Array:
-            step = self._direction(objective, u)[0]
+            step = self._direction(objective, u)
             room = jnp.where(step > 0, high - u, u - low)
             # Stopping at the first limit in the way always gains, even where projection loses.
             blocked = jnp.min(jnp.where((room > 0) & (step != 0), room / jnp.abs(step), 1.0))
             lengths = jnp.append(_STEP_LENGTHS, jnp.minimum(blocked * (1 + 1e-12), 1.0))
-            return _best(
-                objective, jax.vmap(lambda length: self._feasible(u + length * step))(lengths)
-            )
+            trials = jax.vmap(lambda length: self._feasible(u + length * step))(lengths)
+            return jax.lax.stop_gradient(_best(objective, trials))
 
         def polish(_: Any, u: Array) -> Array:
             # Comparing values finds the summit to half the digits. Two plain Newton steps give
             # the rest, and by the implicit function theorem its first three derivatives.
-            step = self._direction(objective, u)[0]
+            step = self._direction(objective, u)
             return self._feasible(u + jnp.where(jnp.abs(step) < 1e-5 * self.usual.radius, step, 0))
 
-        search, constants = jax.closure_convert(
-            lambda starts: jax.lax.fori_loop(0, rounds, ascend, _best(objective, starts)), starts
-        )
-        u = jax.lax.stop_gradient(search(*jax.lax.stop_gradient((starts, *constants))))
+        u = jax.lax.fori_loop(0, rounds, ascend, jax.lax.stop_gradient(_best(objective, starts)))
         return jax.lax.fori_loop(
             0, 2, polish, jnp.where(u <= low, low, jnp.where(u >= high, high, u))
         )

@@ -4,10 +4,10 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from ..bases import Basis, Polynomials
+from ..compiler import total
 from ..problem.plant import Plant
 from .maximiser import Maximiser
 
@@ -21,18 +21,15 @@ class Greedy(eqx.Module):
     maximiser: Maximiser
 
     def __call__(self, x: Array) -> Array:
-        return best_action(self.plant, self.maximiser, x, self.basis.slope(self.critic, x))
+        plant, costate = self.plant, self.basis.slope(self.critic, x)
 
+        def gain(u: Array) -> Array:
+            return total(costate * plant.coupling(x, u))
 
-def best_action(plant: Plant, maximiser: Maximiser, x: Array, costate: Array) -> Array:
-    """The action that maximises the Hamiltonian."""
-
-    def gain(u: Array) -> Array:
-        return jnp.sum(costate * plant.coupling(x, u))
-
-    if plant.penalty is not None and plant.coupling.formula.degree(1) <= 1:
-        return maximiser.separable(jax.grad(gain)(maximiser.usual.centre), plant.penalty)
-    return maximiser(lambda u: plant.reward(x, u) + gain(u), plant.action_degree)
+        if plant.penalty is not None and plant.coupling.formula.degree(1) <= 1:
+            slope = jax.grad(gain)(self.maximiser.usual.centre)
+            return self.maximiser.separable(slope, plant.penalty)
+        return self.maximiser(lambda u: plant.reward(x, u) + gain(u), plant.action_degree)
 
 
 class FromSlope(eqx.Module):
@@ -65,7 +62,7 @@ class BestOfTable(eqx.Module):
             degree = self.action_basis.degree
         if degree > 2:  # Such a fit says nothing beyond the actions that were tried.
             maximiser = Maximiser(maximiser.usual, maximiser.usual, True)
-        return maximiser(lambda u: jnp.sum(table * self.action_basis.features(u)), degree)
+        return maximiser(lambda u: total(table * self.action_basis.features(u)), degree)
 
 
 class Either(eqx.Module):
@@ -76,4 +73,9 @@ class Either(eqx.Module):
     second: Any
 
     def __call__(self, x: Array) -> Array:
-        return jax.lax.cond(self.use_first, lambda x: self.first(x), lambda x: self.second(x), x)
+        return _either(self, x)
+
+
+@jax.jit
+def _either(choice: Either, x: Array) -> Array:
+    return jax.lax.cond(choice.use_first, lambda x: choice.first(x), lambda x: choice.second(x), x)

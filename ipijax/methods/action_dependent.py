@@ -6,13 +6,13 @@ from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from ..arrays import chunked_map, scatter
 from ..bases import Basis, Polynomials
 from ..checks import as_count, as_counts
+from ..compiler import total
 from ..improvement.actor import Actor, train
 from ..improvement.policies import BestOfTable
 from ..problem.box import Box
@@ -105,4 +105,4 @@ class OverActions(eqx.Module):
 
     def __call__(self, x: Array, u: Array) -> Array:
         outputs = self.basis.combine(self.critic, x)[-self.action_basis.count :]
-        return self.scale * jnp.sum(outputs * self.action_basis.features(u))
+        return self.scale * total(outputs * self.action_basis.features(u))

@@ -83,6 +83,10 @@ class Method(eqx.Module):
         """A copy with other settings. The solver plans it afresh."""
         return dataclasses.replace(self, **{"plan": None, **settings})
 
+    def with_plan(self, **choices: Any) -> Self:
+        """A copy with some of its plan changed."""
+        return dataclasses.replace(self, plan=dataclasses.replace(self.plan, **choices))
+
     @property
     def name(self) -> str:
         return type(self).__name__

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..arrays import chunked_map
+from ..compiler import total
 from ..fitters.rows import Rows
 from ..problem.plant import Plant
 from ..windows.window import Window
@@ -34,9 +35,7 @@ class IAPI(ActionDependent):
         integral = window.integral(rate)
         advantage = self.gain * (self.action_features(window.u) - self.action_features(target))
         weights = jnp.column_stack([window.difference(rate), integral[:, None] * advantage])
-        return Rows(
-            window.x, weights, jnp.sum(integral * jax.vmap(plant.reward)(window.x, window.u))
-        )
+        return Rows(window.x, weights, total(integral * jax.vmap(plant.reward)(window.x, window.u)))
 
     def constraints(self, policy: Policy) -> tuple[Rows, ...]:
         states, grid = self.plan.anchors or self.plan.starts

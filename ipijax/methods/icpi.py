@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from ..checks import is_traced, optional_floats
+from ..compiler import total
 from ..fitters.rows import Rows
 from ..improvement.policies import FromSlope
 from ..problem.box import Box
@@ -57,7 +58,7 @@ class ICPI(OffPolicy):
         if not spanning:
             raise ValueError(
                 f"ICPI's actions break condition (54): their differences must span all {m} "
-                f"directions of the action. Give at least {m + 1} feasible, affinely independent ones."
+                f"directions of the action. Give at least {m + 1} feasible ones, not in one plane."
             )
         return super().bind(plant)
 
@@ -74,7 +75,7 @@ class ICPI(OffPolicy):
         integral, target = window.integral(rate), jax.vmap(policy)(window.x)
         offsets = integral[:, None] * (window.u - target) * self._scale[None, :]
         weights = jnp.column_stack([window.difference(rate), offsets])
-        return Rows(window.x, weights, jnp.sum(integral * jax.vmap(plant.reward)(window.x, target)))
+        return Rows(window.x, weights, total(integral * jax.vmap(plant.reward)(window.x, target)))
 
     def readout(self, u: Array, reference: Array) -> Array:
         return jnp.append(1.0, (u - reference) / self.plan.usual.radius)

@@ -1,9 +1,9 @@
 """Integral explorized policy iteration: algorithms 4a and 4b."""
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
+from ..compiler import total
 from ..fitters.rows import Rows
 from ..problem.box import Box
 from ..problem.plant import Plant
@@ -30,5 +30,5 @@ class IEPI(OffPolicy):
             weights=window.difference(rate)[:, None],
             directions=integral[:, None]
             * (coupling(window.x, window.u) - coupling(window.x, target)),
-            target=jnp.sum(integral * jax.vmap(plant.reward)(window.x, target)),
+            target=total(integral * jax.vmap(plant.reward)(window.x, target)),
         )

@@ -1,9 +1,9 @@
 """On-policy integral policy iteration: algorithms 1a and 1b."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from ..compiler import total
 from ..fitters.rows import Rows
 from ..problem.plant import Plant
 from ..windows.window import Window
@@ -21,4 +21,4 @@ class IPI(Method):
         rate, ends = plant.discount_rate, np.array([0, len(window.t) - 1])
         rewards = jax.vmap(plant.reward)(window.x, window.u)
         weights = window.difference(rate)[ends, None]
-        return Rows(window.x[ends], weights, jnp.sum(window.integral(rate) * rewards))
+        return Rows(window.x[ends], weights, total(window.integral(rate) * rewards))

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..checks import is_traced, optional_floats, require_positive
+from ..compiler import total
 from ..fitters.rows import Rows
 from ..problem.box import Box
 from ..problem.plant import Plant
@@ -64,9 +65,7 @@ class IQPI(ActionDependent):
         target = self.action_features(jax.vmap(policy)(window.x))
         weights = (window.difference(rate) - kappa3 * integral)[:, None] * target
         weights += self.kappa2 * integral[:, None] * taken
-        return Rows(
-            window.x, weights, jnp.sum(integral * jax.vmap(plant.reward)(window.x, window.u))
-        )
+        return Rows(window.x, weights, total(integral * jax.vmap(plant.reward)(window.x, window.u)))
 
     def readout(self, u: Array, reference: Array) -> Array:
         return self.action_basis.features(u)

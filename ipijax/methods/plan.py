@@ -8,6 +8,7 @@ from jax import Array
 from ..fitters.rows import Fitter
 from ..problem.box import Box
 from ..problem.goal import Goal, Units
+from ..windows.window import Window
 
 
 class Weights(NamedTuple):
@@ -41,6 +42,8 @@ class Plan(eqx.Module):
         decay: The share of the inertia that one round keeps, at least, while the value moves.
         rounds: The most rounds to make.
         stiff: Whether closed loops are simulated by an implicit solver.
+        stride: If set, on-policy windows are cut short to move at most this many half-widths.
+        logged: Windows from logs, one for each start, to use in place of simulated ones.
     """
 
     domain: Box
@@ -56,6 +59,8 @@ class Plan(eqx.Module):
     decay: Any
     rounds: Any
     stiff: bool = eqx.field(static=True)
+    stride: Any = None
+    logged: Window | None = eqx.field(default=None, repr=False)
 
     def describe(self, window: Array) -> str:
         """The windows and their fitter, in words."""

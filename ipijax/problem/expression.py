@@ -23,7 +23,7 @@ _LINEAR = frozenset(
     {"add", "add_any", "sub", "neg", "concatenate", "stack", "unstack", "split", "slice", "pad"}
     | {"broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "reduce_sum", "copy", "tile"}
 )
-_LINEAR_IN_FIRST = frozenset({"div", "gather", "dynamic_slice"})
+_LINEAR_IN_FIRST = frozenset({"div", "convert_element_type", "gather", "dynamic_slice"})
 
 
 class _Slot(NamedTuple):
@@ -85,10 +85,8 @@ class Formula:
                 continue
             if name in _LINEAR or (name == "select_n" and not known[0]):
                 degree = max(known)
-            elif name == "convert_element_type" and params["new_dtype"] == np.float64:
-                degree = known[0]
             elif name in _LINEAR_IN_FIRST and not any(known[1:]):
-                degree = known[0]
+                degree = known[0] if params.get("new_dtype", np.float64) == np.float64 else degree
             elif name in ("mul", "dot_general"):
                 degree = sum(known)
             elif name == "square" or (name == "integer_pow" and params["y"] > 0):

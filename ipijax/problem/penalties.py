@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from ..checks import as_floats, is_traced
+from ..compiler import total
 
 
 class QuadraticPenalty(eqx.Module):
@@ -91,7 +92,7 @@ class SaturatingPenalty(eqx.Module):
         # The slope is infinite at the limit, so stop one rounding error short of it.
         share = jnp.clip(u / self.limit, -1 + 1e-15, 1 - 1e-15)
         entropy = (1 + share) * jnp.log1p(share) + (1 - share) * jnp.log1p(-share)
-        return jnp.sum(self._diagonal * self.limit**2 / 2 * entropy)
+        return total(self._diagonal * self.limit**2 / 2 * entropy)
 
     def best(self, slope: Array) -> Array:
         """The maximiser of slope·u − S(u)."""

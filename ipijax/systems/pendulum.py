@@ -11,6 +11,8 @@ from ..problem.penalties import SaturatingPenalty
 from ..problem.problem import Problem
 from ..problem.structure import ControlAffine, Separable
 
+_LN_10 = math.log(10)
+
 
 def pendulum(
     *,
@@ -19,7 +21,7 @@ def pendulum(
     limit: Any = 5.0,
     height_reward: Any = 100.0,
     weight: Any = 1.0,
-    discount_rate: Any = math.log(10),
+    discount_rate: Any = _LN_10,
     variant: str = "paper",
 ) -> Problem:
     """θ̈ = g sin θ − damping·θ̇ − u cos θ, with θ = 0 upright and |u| ≤ limit.

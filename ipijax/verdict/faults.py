@@ -1,13 +1,12 @@
 """Faults in the problem itself, found by probing its functions inside the boxes."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from ..arrays import scatter
+from ..compiler import compiled_with
 from ..problem.box import Box
 from ..problem.penalties import QuadraticPenalty
 from ..problem.plant import Plant
@@ -19,7 +18,7 @@ def first_fault(*pairs: tuple[Array, Code]) -> Array:
     return jnp.select([held for held, _ in pairs], [int(code) for _, code in pairs], 0)
 
 
-@functools.partial(jax.jit, static_argnames="needs_affine")
+@compiled_with("needs_affine")
 def inspect(plant: Plant, usual: Box, needs_affine: bool) -> tuple[Array, Array, Array]:
     """A code, and a state and an action at which a function is not finite, if there are any."""
     n, m = plant.states.size, plant.actions.size

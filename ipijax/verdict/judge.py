@@ -16,8 +16,8 @@ import numpy as np
 from jax import Array
 
 from ..arrays import corners, rms, scatter, span
+from ..compiler import compiled_with, total
 from ..improvement.maximiser import Maximiser
-from ..improvement.policies import best_action
 from ..methods.base import Method, Policy
 from ..problem.box import Box
 from ..problem.plant import Plant
@@ -93,7 +93,7 @@ def relevant(plant: Plant, method: Method, paths: Paths) -> Any:
     return (paths.weights > 0) & early[:, None] & (paths.codes == Code.SUCCESS)[None, :]
 
 
-@functools.partial(jax.jit, static_argnames="optimal")
+@compiled_with("optimal")
 def judge(
     plant: Plant,
     method: Method,
@@ -159,11 +159,11 @@ def _terms(
     predicted, costate = jax.value_and_grad(value)(x)
 
     def hamiltonian(u: Array) -> Array:
-        return plant.reward(x, u) + jnp.sum(costate * plant.dynamics(x, u))
+        return plant.reward(x, u) + total(costate * plant.dynamics(x, u))
 
     u, gain = policy(x), jnp.zeros(())
     if optimal:
-        rivals = jnp.vstack([best_action(plant, maximiser, x, costate), maximiser.candidates()])
+        rivals = maximiser.rivals(hamiltonian, u)
         gain = jnp.maximum(jnp.nanmax(jax.vmap(hamiltonian)(rivals)) - hamiltonian(u), 0)
     residual = hamiltonian(u) - plant.discount_rate * predicted
     return predicted, plant.reward(x, u), residual, gain

@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array
 
 from ..arrays import span
+from ..compiler import compiled_with
 from ..problem.plant import Plant
 from ..windows.solvers import Rodas3
 from .result import Code
@@ -54,7 +55,7 @@ class _Path(NamedTuple):
     settled: Array
 
 
-@functools.partial(jax.jit, static_argnames=("stiff", "policy_axis"))
+@compiled_with("stiff", "policy_axis")
 def follow(
     plant: Plant,
     policy: Callable[[Array], Array],

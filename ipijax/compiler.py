@@ -1,0 +1,66 @@
+"""Compiling the core, and staying clear of a faulty pass in XLA's CPU compiler.
+
+In jax 0.10.2 and 0.11.2 that compiler hands large sums, with the elementwise work before them, to
+a library that silently gets some of them wrong: the sum of log1p(x) + log1p(−x) is one, and a
+product with a uniform constant another. Ordinary calls are compiled with that pass off. Under a
+user's own ``jit`` no option can be set, so the core also avoids giving it such sums: see `total`
+and `ipijax.arrays.opaque`.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from .checks import is_transformed
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+_CPU_OPTIONS = {
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    "xla_cpu_use_fusion_emitters": False,  # Halves the time to compile.
+}
+_MOST_UNROLLED = 16
+
+
+def compiled(function: _F, static: tuple[str, ...] = ()) -> _F:
+    """``jax.jit``, with the core's compiler options wherever JAX allows them."""
+    nested = jax.jit(function, static_argnames=static)
+    outermost = functools.cache(
+        lambda: jax.jit(function, static_argnames=static, compiler_options=_options())
+    )
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (nested if is_transformed((args, kwargs)) else outermost())(*args, **kwargs)
+
+    return cast(_F, call)
+
+
+def compiled_with(*static: str) -> Callable[[_F], _F]:
+    """`compiled`, for a function with static arguments."""
+    return lambda function: compiled(function, static)
+
+
+@functools.cache
+def _options() -> dict[str, Any]:
+    """Those of the options that this version of XLA has."""
+    options = {}
+    for name, value in _CPU_OPTIONS.items() if jax.default_backend() == "cpu" else ():
+        try:
+            jax.jit(lambda: 0).lower().compile({name: value})
+        except jax.errors.JaxRuntimeError:
+            continue
+        options[name] = value
+    return options
+
+
+def total(terms: Array) -> Array:
+    """The sum over the first axis. A short one is written out, which is also faster."""
+    if not 0 < len(terms) <= _MOST_UNROLLED:
+        return jnp.sum(terms, axis=0)
+    return functools.reduce(operator.add, jnp.unstack(terms))
