@@ -9,7 +9,6 @@ features, whose noise is uncorrelated with that of a difference:
     minimise ‖(Z'Z)^(-1/2) Z'(HΨw − Hb)‖² + ridge·‖w‖², subject to the boundary condition.
 """
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
@@ -19,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..arrays import chunked_map, opaque
+from ..arrays import chunked_map
 from ..bases import Basis
 from .rows import Equations, Fitter, Rows
 
@@ -28,7 +27,7 @@ Group = tuple[tuple[int, ...], tuple[int, ...]]
 
 
 class Chunks(NamedTuple):
-    """A few Hann windows over one stretch of rows, with leading axes (block, batch, chunk).
+    """A few Hann windows over one stretch of rows, with leading axes (batch, chunk).
 
     Attributes:
         first: The stretch's first row.
@@ -47,13 +46,15 @@ class Instruments(Fitter):
     """Fits a critic to one-step rows, streamed in chunks.
 
     Attributes:
-        chunks: The sliding windows, in blocks of consecutive ones.
+        chunks: The sliding windows. Batches beyond the last block are padding.
+        blocks: The first batch of each block of consecutive windows, and then their number.
         clock: (S,) the middle of each row's step, on a clock that runs through all the logs.
         readouts: (S, K) what multiplies each output's features in a row's instruments.
         whitener: (Z'Z)^(-1/2).
         known: (N, K) the part of the critic that is not fitted.
         constant: (N,) weights that give the constant function, which the ridge leaves alone.
-        pins: Which rows of the boundary condition to impose.
+        pins: (P, N, K) the boundary condition: the critic is orthogonal to each. They stand in
+            for the equations' own, which rest on a goal that only a model can confirm.
         idle: (K,) a mix of outputs that no Bellman equation sees; the constraints decide it.
         ridge: As a share of each output's mean diagonal.
         damping: The share of the previous critic that a round keeps.
@@ -62,12 +63,13 @@ class Instruments(Fitter):
     """
 
     chunks: Chunks = eqx.field(repr=False)
+    blocks: Any = eqx.field(repr=False)
     clock: Any = eqx.field(repr=False)
     readouts: Any = eqx.field(repr=False)
     whitener: Any = eqx.field(repr=False)
     known: Any = eqx.field(repr=False)
     constant: Any = eqx.field(repr=False)
-    pins: Any
+    pins: Any = eqx.field(repr=False)
     idle: Any
     ridge: Any
     damping: Any
@@ -80,29 +82,32 @@ class Instruments(Fitter):
         return 8.0 * (12 * unknowns**2 + 2**24)
 
     def fit(self, basis: Basis, equations: Equations, previous: Any, viscosity: Array) -> Array:
-        critic = self._solve(basis, self._moments(basis, equations, self.chunks), equations)
+        critic = self._solve(self._moments(basis, equations.bellman, 0, self.blocks[-1]))
         for rows in equations.constraints:
             critic = self._constrain(basis, critic, rows)
         kept = viscosity * self.damping * jnp.any(previous != 0)
         return critic + kept * (previous - critic)
 
-    def leave_out(self, basis: Basis, equations: Equations) -> Array:
+    def leave_out(self, basis: Basis, rows: Rows) -> Array:
         """For each block, the critic that the other blocks give."""
-        blocks = jax.lax.map(lambda part: self._moments(basis, equations, part), self.chunks)
+        ends = self.blocks[:-1], self.blocks[1:]
+        blocks = jax.lax.map(lambda pair: self._moments(basis, rows, *pair), ends)
         total = blocks.sum(0)
-        return jax.lax.map(lambda block: self._solve(basis, total - block, equations), blocks)
+        return jax.lax.map(lambda block: self._solve(total - block), blocks)
 
     def residuals(self, basis: Basis, rows: Rows, critics: Array) -> Array:
         """Each window's residual under the critic of its block, in the shape of the heights."""
 
-        def block(pair: tuple[Chunks, Array]) -> Array:
+        def batch(k: Array, found: Array) -> Array:
+            critic = critics[jnp.sum(self.blocks[1:] <= k)]
+
             def chunk(part: Chunks) -> Array:
                 taper, own = self._open(part, rows.batch)
-                return taper @ jax.vmap(lambda row: row.residual(basis, pair[1]))(own)
+                return taper @ jax.vmap(lambda row: row.residual(basis, critic))(own)
 
-            return jax.lax.map(jax.vmap(chunk), pair[0])
+            return found.at[k].set(jax.vmap(chunk)(self._batch(k)))
 
-        return jax.lax.map(block, (self.chunks, critics))
+        return jax.lax.fori_loop(0, self.blocks[-1], batch, jnp.zeros(self.chunks.height.shape))
 
     def gram(self, basis: Basis, points: Array, extra: Array) -> Array:
         """Z'Z, for rows at these points, with the windowed ``extra`` as further columns of Z."""
@@ -115,7 +120,7 @@ class Instruments(Fitter):
             )
             return columns, columns
 
-        return _accumulate(chunk, self.chunks)
+        return self._accumulate(chunk, 0, self.blocks[-1])
 
     def pack(self, weights: Any) -> Any:
         """The fitted entries of an (N, K) table."""
@@ -144,12 +149,12 @@ class Instruments(Fitter):
             parts.append((left @ right).reshape(len(taper), -1))
         return jnp.hstack(parts)
 
-    def _moments(self, basis: Basis, equations: Equations, chunks: Chunks) -> Array:
-        """Z'H[Ψ, b] over the chunks."""
+    def _moments(self, basis: Basis, bellman: Rows, first: Any, end: Any) -> Array:
+        """Z'H[Ψ, b] over a range of batches."""
         unseen = sorted(set(range(self.known.shape[1])) - set(self._index()[1].tolist()))
 
         def chunk(part: Chunks) -> tuple[Array, Array]:
-            taper, (rows, readouts) = self._open(part, (equations.bellman.batch, self.readouts))
+            taper, (rows, readouts) = self._open(part, (bellman.batch, self.readouts))
             features, weights = jax.vmap(lambda row: row.factors(basis))(rows)
             target = rows.target
             if unseen:
@@ -159,9 +164,25 @@ class Instruments(Fitter):
             sides = [self._sum(taper, features, weights), (taper @ target)[:, None]]
             return self._sum(taper, middle, readouts[:, None]), jnp.hstack(sides)
 
-        return _accumulate(chunk, chunks)
+        return self._accumulate(chunk, first, end)
 
-    def _solve(self, basis: Basis, moments: Array, equations: Equations) -> Array:
+    def _accumulate(
+        self, chunk: Callable[[Chunks], tuple[Array, Array]], first: Any, end: Any
+    ) -> Array:
+        """The sum of left'·right over the chunks of a range of batches."""
+
+        @jax.jit
+        def product(batch: Chunks) -> Array:
+            left, right = (side.reshape(-1, side.shape[-1]) for side in jax.vmap(chunk)(batch))
+            return left.T @ right
+
+        zero = jnp.zeros(jax.eval_shape(product, self._batch(0)).shape)
+        return jax.lax.fori_loop(first, end, lambda k, total: total + product(self._batch(k)), zero)
+
+    def _batch(self, k: Any) -> Chunks:
+        return jax.tree.map(lambda leaf: leaf[k], self.chunks)
+
+    def _solve(self, moments: Array) -> Array:
         white = self.whitener @ moments
         normal, right = white[:, :-1].T @ white[:, :-1], white[:, :-1].T @ white[:, -1]
         features, outputs = self._index()
@@ -173,11 +194,10 @@ class Instruments(Fitter):
         penalty = self.ridge * (jnp.eye(len(scale)) - jnp.outer(level, level))
         normal = normal * jnp.outer(scale, scale) + penalty + 1e-18 * jnp.eye(len(scale))
 
-        designs = jax.vmap(lambda row: row.design(basis).T)(equations.boundary)
-        pins = jax.vmap(self.pack)(designs) * scale[None, :]
+        pins = self.pins[:, features, outputs] * scale[None, :]
         norms = jnp.linalg.norm(pins, axis=1)
-        share = jnp.where(self.pins & (norms > 0), 1 / norms, 0)
-        pins, offsets = share[:, None] * pins, share * jnp.tensordot(designs, self.known, 2)
+        share = jnp.where(norms > 0, 1 / norms, 0)
+        pins, offsets = share[:, None] * pins, share * jnp.tensordot(self.pins, self.known, 2)
         system = jnp.block([[normal, pins.T], [pins, -1e-14 * jnp.eye(len(pins))]])
         solution = jnp.linalg.solve(system, jnp.concatenate([scale * right, -offsets]))
         return jnp.asarray(self.known).at[features, outputs].add(scale * solution[: len(scale)])
@@ -189,24 +209,7 @@ class Instruments(Fitter):
         gram += 1e-12 * jnp.trace(gram) / len(gram) * jnp.eye(len(gram))
         return critic - jnp.outer(jnp.linalg.solve(gram, design.T @ misses), self.idle)
 
-    def with_(self, **changes: Any) -> "Instruments":
-        """A copy with other fields."""
-        return dataclasses.replace(self, **changes)
-
 
 def taper_at(phase: Any) -> Any:
     """A bell on [0, 1] that is within 7% of Hann's, and needs no cosine."""
     return (4 * (phase * (1 - phase)).clip(0)) ** 2
-
-
-def _accumulate(chunk: Callable[[Chunks], tuple[Array, Array]], chunks: Chunks) -> Array:
-    """The sum of left'·right over all chunks, a batch of them at a time."""
-    lead = chunks.first.ndim - 1
-    batches = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[lead:]), chunks)
-
-    def product(batch: Chunks) -> Array:
-        left, right = (side.reshape(-1, side.shape[-1]) for side in jax.vmap(chunk)(batch))
-        return opaque(left).T @ right
-
-    shape = jax.eval_shape(product, jax.tree.map(lambda leaf: leaf[0], batches)).shape
-    return jax.lax.scan(lambda total, b: (total + product(b), None), jnp.zeros(shape), batches)[0]

@@ -40,11 +40,17 @@ def is_confined(method: Method) -> bool:
     return not isinstance(method.action_basis, Polynomials) or method.action_basis.degree > 2
 
 
-def action_range(plant: Plant, method: Method, steps: Steps, affine: bool) -> Box:
-    """The logged actions' range; for a confined policy, with the limits that are within reach."""
+def logged_range(steps: Steps) -> Box:
+    """The range of the logged actions, widened where one is constant."""
     low, high = steps.u.min(axis=(0, 1)), steps.u.max(axis=(0, 1))
     still = high - low <= 1e-12 * np.abs(high)
-    low, high = low - still * (1 + np.abs(low)), high + still * (1 + np.abs(high))
+    return Box(low - still * (1 + np.abs(low)), high + still * (1 + np.abs(high)))
+
+
+def action_range(plant: Plant, method: Method, steps: Steps, affine: bool) -> Box:
+    """The logged actions' range; for a confined policy, with the limits that are within reach."""
+    logged = logged_range(steps)
+    low, high = logged.low, logged.high
     if is_confined(method):
         reach = (high - low) * (1.0 if affine else 0.1)
         low, high = (
@@ -88,14 +94,14 @@ def known_part(
     return known, constant, idle, fitted
 
 
-def bends(steps: Steps, box: Box, usual: Box) -> np.ndarray:
+def bends(x: np.ndarray, u: np.ndarray, box: Box, usual: Box) -> np.ndarray:
     """Terms of second and third order in the action, alone and times each state, at each step."""
-    u, m = usual.normalise(steps.u.mean(1)), usual.size
+    u, m = usual.normalise(u), usual.size
     terms = [u[:, i] * u[:, j] for i, j in itertools.combinations_with_replacement(range(m), 2)]
     powers = np.column_stack([*terms, u**3])
     if powers.shape[1] * box.size > 24:
         return powers
-    z = box.normalise(steps.x[:, 0])
+    z = box.normalise(x)
     z = np.hstack(
         [np.where(box.periodic, np.sin(np.pi * z), z), np.cos(np.pi * z[:, box.periodic])]
     )

@@ -9,16 +9,20 @@ import numpy as np
 from jax import Array
 
 from ..arrays import chunked_map, opaque, scatter
-from ..core.evaluation import bellman_rows, equations
+from ..automatic.room import with_plan
+from ..core.evaluation import bellman_rows
 from ..fitters.rows import Rows
 from ..methods.base import Method, Policy
 from ..problem.plant import Plant
 from ..windows.window import Window
 from .actions import bends
 from .planning import Setup
+from .scales import thinned
 
 _POINTS = 256
+_MOST_WINDOWS = 2000
 _STENCIL = 0.05
+_OUTLIER = 4
 
 
 class Residuals(NamedTuple):
@@ -26,13 +30,21 @@ class Residuals(NamedTuple):
 
     Attributes:
         total: Their rms.
+        fitted: The rms with no window held out.
         noise: The rms that white sensor noise alone would give.
+        windows: How many windows effectively share in these.
         bend: The share of their variance that terms of higher order in the action explain.
+        curve: The share that low powers of the state explain.
+        trust: For each window a weight up to 1, which is small if it is an outlier.
     """
 
     total: float
+    fitted: float
     noise: float
+    windows: float
     bend: float
+    curve: float
+    trust: np.ndarray
 
 
 class Probes(NamedTuple):
@@ -58,8 +70,10 @@ def measure(
     method, steps = setup.method, setup.steps
     logged = method.plan.logged
     rows, rewards = _rows(plant, method, policy, logged)
-    replicas = _leave_out(plant, method, policy, rows)
-    used = method.plan.fitter.chunks.height > 0
+    replicas = _leave_out(method, rows)
+    chunks = method.plan.fitter.chunks
+    used = np.nonzero(chunks.height)
+    used = tuple(axis[np.argsort(chunks.start[used], kind="stable")] for axis in used)
     held_out = np.asarray(_residuals(method, rows, replicas))[used]
 
     critics = np.broadcast_to(critic, replicas.shape)
@@ -70,14 +84,30 @@ def measure(
     del shaken
 
     tapers, rewards = setup.sliding.matrix(), np.asarray(rewards)[: len(steps.dt)]
-    size = _rms(tapers @ ((rewards - np.average(rewards, weights=steps.dt)) * steps.dt)) + 1e-300
-    bend = 0.0
-    if method.model_free and np.isfinite(held_out).all():
-        terms = bends(steps, plant.states, method.plan.usual)
-        bend = _explained(held_out, tapers @ (steps.dt[:, None] * (terms - terms.mean(0))))
-    residuals = Residuals(_rms(held_out) / size, _rms(noise) / size, bend)
+    swings = tapers @ ((rewards - np.average(rewards, weights=steps.dt)) * steps.dt)
+    size = _rms(swings / np.sqrt(setup.trust)) + 1e-300
+    trust = _trust(held_out, tapers, rewards, setup)
+    bend, curve = 0.0, 1.0
+    if np.isfinite(held_out).all():
+        tapers = tapers[thinned(len(held_out), _MOST_WINDOWS)]
+        tapers, some = (
+            tapers.multiply(steps.dt[None, :]),
+            held_out[thinned(len(held_out), _MOST_WINDOWS)],
+        )
+        touched = np.unique(tapers.col)
+        tapers, x, u = tapers.tocsc()[:, touched], steps.x[touched, 0], steps.u[touched].mean(1)
+        terms = bends(x, u, plant.states, method.plan.usual)
+        powers = tapers @ _powers(x)
+        curve = _explained(some, powers)
+        # Windows overlap, so each term explains several windows' worth by chance.
+        chance = 4 * len(terms.T) / len(some)
+        bend = _explained(some, np.hstack([powers, tapers @ terms])) - curve - chance
+    # An outlier still counts, by its size and not its square: it may be the basis's fault.
+    sizes = [_rms(part / np.sqrt(setup.trust)) / size for part in (held_out, clean, noise)]
+    windows = float(np.sum(np.abs(swings)) ** 2 / (swings @ swings + 1e-300))
+    residuals = Residuals(sizes[0], sizes[1], sizes[2], windows, bend, curve, trust)
     critics = np.concatenate([np.asarray(critic)[None], replicas])
-    return residuals, _probe(plant, method, policy, critics, improving)
+    return residuals, _probe(plant, _bare(method), policy, critics, improving)
 
 
 def deviation(replicas: np.ndarray) -> np.ndarray:
@@ -90,9 +120,24 @@ def _rms(values: np.ndarray) -> float:
 
 
 def _explained(residuals: np.ndarray, terms: np.ndarray) -> float:
-    """R², less what that many terms explain by chance in windows that overlap."""
     left = residuals - terms @ np.linalg.lstsq(terms, residuals)[0]
-    return float(1 - left @ left / (residuals @ residuals + 1e-300) - 4 * len(terms.T) / len(terms))
+    return float(1 - left @ left / (residuals @ residuals + 1e-300))
+
+
+def _trust(residuals: np.ndarray, tapers: Any, rewards: np.ndarray, setup: Setup) -> np.ndarray:
+    """Cauchy's weights. A disturbance enters through ∇v, which grows as the root of the cost."""
+    dt = setup.steps.dt
+    areas = tapers @ dt
+    costs = tapers @ ((rewards.max() - rewards) * dt) / areas
+    sizes = np.abs(residuals) / areas / np.sqrt(costs + costs.mean() + 1e-300)
+    return 1 / np.sqrt(1 + (sizes / (_OUTLIER * np.median(sizes) + 1e-300)) ** 2)
+
+
+def _powers(x: np.ndarray) -> np.ndarray:
+    """Powers up to the fourth of a few mixes of the states."""
+    mixes = np.random.default_rng(0).standard_normal((x.shape[1], 8)) / np.sqrt(x.shape[1])
+    z = (x - x.mean(0)) / (x.std(0) + 1e-300) @ mixes
+    return np.hstack([np.ones((len(z), 1)), z, z * z, z * z * z, (z * z) ** 2])
 
 
 def _shaken(logged: Window, setup: Setup) -> Window:
@@ -128,9 +173,14 @@ def _rows(plant: Plant, method: Method, policy: Policy, logged: Window) -> tuple
     return bellman_rows(plant, method, policy, logged), rewards
 
 
+def _bare(method: Method) -> Method:
+    """The method without its logs, so that their length forces no new compilation."""
+    return with_plan(method, logged=None, fitter=None, starts=method.plan.anchors)
+
+
 @jax.jit
-def _leave_out(plant: Plant, method: Method, policy: Policy, rows: Rows) -> Array:
-    return method.plan.fitter.leave_out(method.basis, equations(plant, method, policy, rows))
+def _leave_out(method: Method, rows: Rows) -> Array:
+    return method.plan.fitter.leave_out(method.basis, rows)
 
 
 @jax.jit

@@ -4,7 +4,6 @@ import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from ..bases import Basis, Gaussians, Polynomials, Splines
@@ -33,11 +32,17 @@ class Rung(NamedTuple):
         basis: The basis over the state.
         everywhere: Whether to use the steps that are far from the box too.
         affine: Whether to take the plant to be affine in the action.
+        stretch: Multiplies the usual length of a window.
+        rests: Whether to take the reward's peak to be a rest point, in spite of a discount.
+        inertia: Whether to start with inertia, or to rely on the initial policy.
     """
 
     basis: Basis
     everywhere: bool = False
     affine: bool = True
+    stretch: float = 1.0
+    rests: bool = False
+    inertia: bool = True
 
 
 def is_local(basis: Basis) -> bool:
@@ -72,9 +77,3 @@ def ladder(basis: Basis | None, box: Box, actions: int, steps: int, budget: floa
     if any(box.periodic):
         return [local] if n <= 2 else [*smooth[1:], local]
     return [*smooth, local]
-
-
-def neighbourhood(box: Box) -> Box:
-    """The box, with the room that paths from it usually need."""
-    room = 0.5 * box.radius * ~np.array(box.periodic)
-    return Box(box.low - room, box.high + room, box.periodic)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -22,8 +23,8 @@ from ..windows.window import Window
 from .actions import action_range, known_part, with_action_basis
 from .excitation import Excitation, excitation, whitener
 from .ladder import Rung, is_local
-from .scales import sensor_noise, spread, thinned, time_scale
-from .sliding import Sliding, bucket, slide
+from .scales import sensor_noise, spread, thinned, time_scales
+from .sliding import Sliding, padded_length, slide
 from .steps import Steps
 from .target import Target
 
@@ -31,11 +32,26 @@ _LOCAL_RIDGE = 1e-3
 
 
 class LoggedPlan(Plan):
-    """A `Plan` whose windows are steps of logs. See `Rung` for the flags."""
+    """A `Plan` whose windows are steps of logs.
 
-    everywhere: bool = eqx.field(static=True, default=False)
-    affine: bool = eqx.field(static=True, default=True)
+    Attributes:
+        everywhere: See `Rung`, also for ``affine`` and ``rests``.
+        eased: Whether the rounds start with inertia.
+        longest: The longest window that leaves enough equations.
+        steps: The number of steps used.
+    """
+
+    everywhere: Any = False
+    affine: Any = True
+    rests: Any = False
+    eased: Any = True
+    longest: Any = None
     steps: Any = None
+
+    def rung(self, method: Method) -> Rung:
+        """The choices that gave this plan."""
+        everywhere, affine, rests = bool(self.everywhere), bool(self.affine), bool(self.rests)
+        return Rung(method.basis, everywhere, affine, 1.0, rests, bool(self.eased))
 
     def describe(self, window: Array) -> str:
         assert isinstance(self.fitter, Instruments)
@@ -53,14 +69,17 @@ class Setup(NamedTuple):
     sliding: Sliding
     noise: np.ndarray
     excitation: Excitation
+    trust: np.ndarray
 
 
-def planned(plant: Plant, method: Method, steps: Steps, rung: Rung, target: Target) -> Setup:
+def planned(
+    plant: Plant, method: Method, steps: Steps, rung: Rung, target: Target, trust: np.ndarray
+) -> Setup:
     """The method with every setting chosen for these steps."""
     box, m, local = plant.states, plant.actions.size, is_local(rung.basis)
     noise = sensor_noise(steps, box)
-    measured = _rounded(time_scale(steps, box, noise))
-    scale = measured if method.time_scale is None else float(method.time_scale)
+    times = time_scales(steps, box, noise)
+    scale = _rounded(times.min()) if method.time_scale is None else float(method.time_scale)
     method = dataclasses.replace(method, time_scale=np.array(scale))
     method = with_action_basis(plant, method, rung.affine)
     if isinstance(method, IQPI) and (method.beta, method.kappa1, method.kappa2) == (None,) * 3:
@@ -75,24 +94,27 @@ def planned(plant: Plant, method: Method, steps: Steps, rung: Rung, target: Targ
     basis = rung.basis.place(domain if local else visited, for_actions=len(degrees) > 1)
     require_memory(8.0 * 30 * basis.count**2, len(steps.dt), basis.count * len(degrees))
     ridge = method.ridge if method.ridge is not None else _LOCAL_RIDGE if local else basis.ridge
-    anchors = steps.x[thinned(len(steps.dt), max(512, 4 * basis.count)), 0]
+    count = max(512, 4 * basis.count)
+    anchors = steps.x[np.resize(thinned(len(steps.dt), count), count), 0]
     goal = target.goal
     plan = LoggedPlan(
         domain=domain,
         usual=usual,
         starts=Points(anchors),
         actions=None,
-        anchors=Points(np.resize(anchors, (bucket(len(anchors)), box.size))),
+        anchors=Points(anchors),
         units=Units(method.time_scale, target.units.action, target.units.reward),
         goal=goal,
         fitter=None,  # type: ignore[arg-type]
         start=None,
-        inertia=np.array(4 / scale),
+        inertia=np.array(4 / scale * rung.inertia),
         decay=np.array(0.5),
         rounds=np.array(60),
         stiff=False,
-        everywhere=rung.everywhere,
-        affine=rung.affine,
+        everywhere=np.array(rung.everywhere),
+        affine=np.array(rung.affine),
+        rests=np.array(rung.rests),
+        eased=np.array(rung.inertia),
         steps=np.array(len(steps.dt)),
     )
     method = dataclasses.replace(method, basis=basis, ridge=ridge, plan=plan)
@@ -101,21 +123,24 @@ def planned(plant: Plant, method: Method, steps: Steps, rung: Rung, target: Targ
     groups = _groups(basis, degrees, fitted)
     unknowns = sum(len(outputs) * len(features) for outputs, features in groups)
     require_memory(8.0 * 30 * unknowns**2, len(steps.dt), unknowns)
+    longest = _longest_window(steps, unknowns)
     if method.window is None:
-        length = _window(steps, box, basis, measured, unknowns)
+        length = min(_rounded(rung.stretch * _window(steps, box, basis, times)), longest)
         method = dataclasses.replace(method, window=np.array(length))
-    sliding, padded = slide(steps, float(method.window)), bucket(len(steps.dt))
-    chunks, rows = sliding.chunks(basis.count, padded)
+    sliding, padded = slide(steps, float(method.window)), padded_length(len(steps.dt))
+    sliding = sliding._replace(height=trust * sliding.height)
+    chunks, blocks, rows = sliding.chunks(basis.count, padded)
     logged = one_step_windows(steps)
     readouts = np.asarray(_readouts(method, logged))
     fitter = Instruments(
         chunks=chunks,
+        blocks=blocks,
         clock=np.pad(sliding.clock, (0, padded - len(steps.dt)), constant_values=-1.0),
         readouts=readouts,
         whitener=None,
         known=known,
         constant=constant,
-        pins=np.append(True, np.full(box.size + m, target.isolated)),
+        pins=None,
         idle=idle,
         ridge=np.array(ridge),
         damping=np.array(0.5 * local),
@@ -124,17 +149,22 @@ def planned(plant: Plant, method: Method, steps: Steps, rung: Rung, target: Targ
     )
     shares = scatter(128, box.size + m, seed=4)
     probes = box.at(shares[:, : box.size]), usual.at(shares[:, box.size :])
-    gram, asked = jax.device_get(_gram(method, fitter, logged, *probes))
+    gram, asked, pins = jax.device_get(_gram(method, fitter, logged, *probes))
+    undiscounted = plant.discount_rate == 0
+    stationary = goal.found and target.isolated and (undiscounted or rung.rests)
+    imposed = np.append(undiscounted, np.full(box.size + m, stationary))
     white = whitener(gram[: -m - 1, : -m - 1], local)
     found = excitation(plant, method, steps, sliding, noise, gram, asked, len(groups[0][1]))
-    fitter = fitter.with_(whitener=white)
-    plan = dataclasses.replace(plan, fitter=fitter, logged=logged, starts=Points(logged.x[:, 0]))
-    return Setup(dataclasses.replace(method, plan=plan), steps, sliding, noise, found)
+    fitter = dataclasses.replace(fitter, whitener=white, pins=pins * imposed[:, None, None])
+    plan = dataclasses.replace(
+        plan, fitter=fitter, longest=np.array(longest), logged=logged, starts=Points(logged.x[:, 0])
+    )
+    return Setup(dataclasses.replace(method, plan=plan), steps, sliding, noise, found, trust)
 
 
 def one_step_windows(steps: Steps) -> Window:
     """Each step as a window under the trapezoid rule, padded with steps that no taper covers."""
-    index = np.arange(bucket(len(steps.dt))) % len(steps.dt)
+    index = np.arange(padded_length(len(steps.dt))) % len(steps.dt)
     dt = steps.dt[index, None]
     return Window(dt * [0.0, 1.0], steps.x[index], steps.u[index], dt * [0.5, 0.5])
 
@@ -150,17 +180,18 @@ def _extent(steps: Steps, box: Box) -> Box:
     return Box(np.where(own, low, box.low), np.where(own, high, box.high), box.periodic)
 
 
-def _window(steps: Steps, box: Box, basis: Basis, scale: float, unknowns: int) -> float:
-    """As long as the features stay coherent, and short enough to leave plenty of equations."""
-    length = 1.5 * scale
+def _window(steps: Steps, box: Box, basis: Basis, times: np.ndarray) -> float:
+    """About as long as the features stay coherent."""
     if is_local(basis):
         cells = 2 * basis.domain.radius / np.array(basis.shape)  # type: ignore[attr-defined]
-        length = min(length, 1.2 * scale / np.max(spread(steps, box) / cells))
-    elif isinstance(basis, Polynomials):
-        length *= 2 / max(basis.degree, 2)
+        return float(min(1.5 * times.min(), 2.5 * times.min() / np.max(spread(steps, box) / cells)))
+    typical = min(np.exp(np.log(times).mean()), 4 * times.min())
+    return 3 * typical / max(basis.degree if isinstance(basis, Polynomials) else 2, 2)
+
+
+def _longest_window(steps: Steps, unknowns: int) -> float:
     durations = np.add.reduceat(steps.dt, steps.bounds[:-1])
-    typical = np.sum(durations**2) / durations.sum()
-    return _rounded(min(length, typical / 2, durations.sum() / unknowns))
+    return _rounded(min(np.sum(durations**2) / durations.sum() / 2, durations.sum() / unknowns))
 
 
 def _groups(basis: Basis, degrees: tuple[int, ...], fitted: np.ndarray) -> tuple[Group, ...]:
@@ -184,12 +215,24 @@ def _readouts(method: Method, logged: Window) -> Array:
 @jax.jit
 def _gram(
     method: Method, fitter: Instruments, logged: Window, x: Array, u: Array
-) -> tuple[Array, Array]:
-    """The Gram matrix of the instruments, the actions and one; and the instruments at (x, u)."""
+) -> tuple[Array, Array, Array]:
+    """The Gram matrix of instruments, actions and one; the instruments at (x, u); the pins."""
     actions = jax.vmap(method.plan.usual.normalise)(logged.u.mean(1))
-    extra = jax.numpy.hstack([actions, np.ones((len(actions), 1))]) * logged.t[:, 1:]
+    extra = jnp.hstack([actions, np.ones((len(actions), 1))]) * logged.t[:, 1:]
 
     def instruments(x: Array, u: Array) -> Array:
         return fitter.pack(method.basis.features(x)[:, None] * _readout(method, u)[None, :])
 
-    return fitter.gram(method.basis, logged.x, extra), jax.vmap(instruments)(x, u)
+    return fitter.gram(method.basis, logged.x, extra), jax.vmap(instruments)(x, u), _pins(method)
+
+
+def _pins(method: Method) -> Array:
+    """The critic's value at the goal, and then its slope in each state and action."""
+    state, action, _ = method.plan.goal
+
+    def design(point: Array) -> Array:
+        x, u = jnp.split(point, [len(state)])
+        return jnp.outer(method.basis.features(x), method.readout(u, action))
+
+    point = jnp.concatenate([state, action])
+    return jnp.concatenate([design(point)[None], jnp.moveaxis(jax.jacfwd(design)(point), -1, 0)])

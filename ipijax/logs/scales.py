@@ -38,8 +38,8 @@ def spread(steps: Steps, states: Box) -> np.ndarray:
     return np.minimum(x.std(0), wrapped(x - x[0], states).std(0))
 
 
-def time_scale(steps: Steps, states: Box, noise: np.ndarray) -> float:
-    """The time in which the quickest state moves by its standard deviation."""
+def time_scales(steps: Steps, states: Box, noise: np.ndarray) -> np.ndarray:
+    """The time in which each state moves by its standard deviation."""
     size = spread(steps, states)
     path = np.cumsum(wrapped(steps.x[:, 1] - steps.x[:, 0], states), axis=0)
     clock, times = np.cumsum(steps.dt), np.full(states.size, np.inf)
@@ -55,4 +55,4 @@ def time_scale(steps: Steps, states: Box, noise: np.ndarray) -> float:
         times[seen] = elapsed * size[seen] / np.sqrt(moved[seen])
         undecided &= moved < np.maximum(10 * noise**2, 0.05 * size**2)
         lag *= 2
-    return float(np.clip(times.min(), clock[-1] / len(clock), clock[-1]))
+    return np.clip(times, clock[-1] / len(clock), clock[-1])

@@ -1,5 +1,6 @@
 """Laying tapered windows over the steps, and cutting them into chunks of one shape."""
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -11,8 +12,12 @@ from .steps import Steps
 
 BLOCKS = 12
 _OVERLAP = 4
+_LEAST_STRETCH = 8
+_MOST_TURNS = 8
 _WINDOWS_IN_CHUNK = 16
 _BATCH_ENTRIES = 2**19
+_SMALL_ROWS = 1024
+_SMALL_ENTRIES = 2**21
 
 
 class Sliding(NamedTuple):
@@ -46,34 +51,43 @@ class Sliding(NamedTuple):
         shape = (len(first), len(self.clock))
         return sparse.csr_array((self.height[window] * taper_at(phase), step, pointers), shape)
 
-    def chunks(self, features: int, padded: int) -> tuple[Chunks, int]:
-        """The windows in blocks, batches and chunks, and the number of rows in a chunk."""
-        (first, end), count = self.extents, len(self.start)
-        blocks = np.array_split(np.arange(count), min(BLOCKS, count))
-        each = min(_WINDOWS_IN_CHUNK, bucket(len(blocks[0])))
+    def chunks(self, features: int, padded: int) -> tuple[Chunks, np.ndarray, int]:
+        """The windows in batches of chunks, where each block starts, and the rows in a chunk."""
+        (first, end), count, each = self.extents, len(self.start), _WINDOWS_IN_CHUNK
         spans = end[np.minimum(np.arange(count) + each, count) - 1] - first
-        rows = min(bucket(int(max(np.quantile(spans, 0.8), (end - first).max()))), padded)
+        widest = int((end - first).max())
+        rows, capacity = bucket(max(int(np.quantile(spans, 0.8)), widest)), 1
+        # Where compiling costs more than running, shapes do not follow the window's length.
+        small = count * features * _SMALL_ROWS < each * _SMALL_ENTRIES and widest <= _SMALL_ROWS
+        if small:
+            rows, capacity = _SMALL_ROWS, 256
+        rows = min(rows, padded)
         reach = np.searchsorted(end, first + rows, "right")
 
-        def cut(block: np.ndarray) -> list[tuple[int, int]]:
-            pieces, at = [], block[0]
-            while at <= block[-1]:
-                stop = max(min(at + each, reach[at], block[-1] + 1), at + 1)
-                pieces.append((at, stop))
-                at = stop
+        def cut(at: int, last: int) -> list[tuple[int, int]]:
+            pieces = []
+            while at < last:
+                pieces.append((at, max(min(at + each, reach[at], last), at + 1)))
+                at = pieces[-1][1]
             return pieces
 
-        pieces = [cut(block) for block in blocks]
-        most = bucket(max(map(len, pieces)))
-        batches = math.ceil(most / max(_BATCH_ENTRIES // (rows * max(features, 4 * each)), 1))
-        size = math.ceil(most / batches)
-        table = np.array([own + [(0, 0)] * (batches * size - len(own)) for own in pieces])
-        low, high = np.moveaxis(table.reshape(len(blocks), batches, size, 2), -1, 0)
+        turns = int(np.clip(count // (BLOCKS * _LEAST_STRETCH), 1, _MOST_TURNS))
+        ends = np.linspace(0, count, BLOCKS * turns + 1).round().astype(int)
+        stretches = [cut(*pair) for pair in itertools.pairwise(ends)]
+        blocks = [list(itertools.chain(*stretches[k::BLOCKS])) for k in range(BLOCKS)]
+        most = bucket(max(map(len, blocks)))
+        limit = 1 if small else max(_BATCH_ENTRIES // (rows * max(features, 4 * each)), 1)
+        size = math.ceil(most / math.ceil(most / limit))
+        blocks = [own + [(0, 0)] * (-len(own) % size) for own in blocks]
+        starts = np.cumsum([0, *map(len, blocks)]) // size
+        spare = max(capacity, 2 ** int(starts[-1]).bit_length()) - starts[-1]
+        table = np.array([*itertools.chain(*blocks), *[(0, 0)] * (spare * size)])
+        low, high = table.T.reshape(2, -1, size)
         index = low[..., None] + np.arange(each)
         used, index = index < high[..., None], np.minimum(index, count - 1)
         opening = np.minimum(first[low], padded - rows)
         chunks = Chunks(opening, self.start[index], self.length[index], self.height[index] * used)
-        return chunks, rows
+        return chunks, starts, rows
 
 
 def slide(steps: Steps, window: float) -> Sliding:
@@ -95,3 +109,8 @@ def bucket(count: int) -> int:
     """The count rounded up a little, so that similar logs share one compiled program."""
     unit = 2 ** max(count.bit_length() - 4, 0)
     return -(-count // unit) * unit
+
+
+def padded_length(steps: int) -> int:
+    """The rows that the compiled program sees. For short logs padding is cheaper than compiling."""
+    return 4096 if steps <= 4096 else 16384 if steps <= 16384 else bucket(steps)

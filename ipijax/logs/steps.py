@@ -12,6 +12,8 @@ from ..windows.episode import Episode
 _NEIGHBOURS = 21
 # A change this many times those around it is a reset, a glitch or a wrap, and not motion.
 _JUMP = 10
+_ROOM = 0.5
+_BRIEF = 9
 
 
 class Steps(NamedTuple):
@@ -30,11 +32,10 @@ class Steps(NamedTuple):
     run: np.ndarray
 
     def select(self, keep: np.ndarray) -> "Steps":
-        """The chosen steps. A run breaks wherever one is left out."""
-        if keep.all():
-            return self
-        run = (self.run + np.cumsum(~keep))[keep]
-        return Steps(self.dt[keep], self.x[keep], self.u[keep], run)
+        """The chosen steps, less any run that takes no time. A run breaks where one is left out."""
+        run = self.run + np.cumsum(~keep)
+        keep = keep & (np.bincount(run, np.where(keep, self.dt, 0))[run] > 0)
+        return self if keep.all() else Steps(self.dt[keep], self.x[keep], self.u[keep], run[keep])
 
     @property
     def bounds(self) -> np.ndarray:
@@ -70,15 +71,20 @@ def read_steps(data: Any, states: Box, actions: int) -> Steps:
     steps = steps.select(~_jumps(steps, states))
     if any(states.periodic):
         steps = steps._replace(x=states.centre + wrapped(steps.x - states.centre, states))
-    return without_instants(steps)
+    return steps
 
 
-def without_instants(steps: Steps) -> Steps:
-    """Drop the runs that take no time."""
-    if not len(steps.dt):
-        return steps
-    bounds = steps.bounds
-    return steps.select(np.repeat(np.add.reduceat(steps.dt, bounds[:-1]) > 0, np.diff(bounds)))
+def near(steps: Steps, box: Box) -> Steps:
+    """The steps in the box or in the room that paths from it need; all of them if there are none.
+
+    Brief excursions are kept, or noise and chatter would cut runs to pieces at the edge.
+    """
+    close, loose = (
+        steps.within(Box(box.low - room * box.radius, box.high + room * box.radius, box.periodic))
+        for room in (_ROOM, 4 * _ROOM)
+    )
+    kept = steps.select(close | (loose & ndimage.binary_closing(close, np.ones(_BRIEF, bool))))
+    return kept if len(kept.dt) else steps
 
 
 def _episodes(data: Any, n: int, m: int) -> list[Episode]:

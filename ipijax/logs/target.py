@@ -11,7 +11,8 @@ from ..arrays import scatter
 from ..problem.box import Box
 from ..problem.goal import Goal, Units, find_goal
 from ..problem.plant import Plant
-from .scales import time_scale
+from .actions import logged_range
+from .scales import time_scales
 from .sliding import slide
 from .steps import Steps, wrapped
 
@@ -34,9 +35,9 @@ class Target(NamedTuple):
     peak: float
 
 
-def find_target(plant: Plant, steps: Steps, usual: Box) -> Target:
+def find_target(plant: Plant, steps: Steps) -> Target:
     """Climb the reward from the best of a spread of states."""
-    box, n = plant.states, plant.states.size
+    box, n, usual = plant.states, plant.states.size, logged_range(steps)
     states = np.vstack([box.centre, box.at(scatter(255, n, seed=3))])
     action = np.clip(usual.centre, plant.actions.low, plant.actions.high)
     goal, units, curvature, peak, best = jax.device_get(_climb(plant, states, action, usual.radius))
@@ -69,7 +70,7 @@ def _climb(plant: Plant, states: Array, action: Array, reach: Array) -> tuple[Ar
 def _rest_point(steps: Steps, box: Box, point: np.ndarray, ridge: np.ndarray) -> np.ndarray:
     """Along the reward's ridge, the point at which the logged motion is slowest."""
     n = box.size
-    tapers = slide(steps, time_scale(steps, box, np.zeros(n)) / 2).matrix()
+    tapers = slide(steps, time_scales(steps, box, np.zeros(n)).min() / 2).matrix()
     offsets = np.hstack([wrapped(steps.x[:, 0] - point[:n], box), steps.u[:, 0] - point[n:]])
     offsets[:, :n] += wrapped(steps.x[:, 1] - steps.x[:, 0], box) / 2
     scale = np.abs(offsets).max(0) + 1e-300

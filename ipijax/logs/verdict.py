@@ -21,7 +21,8 @@ _NEGLIGIBLE = 1e-3
 _MOST_MISFIT = 0.4
 _MOST_UNCERTAINTY = 0.2
 _LEAST_FREE = 0.05
-_BENT = 0.25
+_BENT = 0.4
+_CURVED = 0.3
 
 
 class LogVerdict(eqx.Module):
@@ -34,6 +35,8 @@ class LogVerdict(eqx.Module):
         misfit: The part of it that white sensor noise does not explain.
         exact: Whether that part is too small to tell from zero.
         bent: Whether it follows the action in a way that an affine plant's cannot.
+        distant: Whether it comes from fitting steps far from the box with too poor a basis.
+        curve: The share of the residual's variance that low powers of the state explain.
         excitation: The least share of an action's variance that the state does not explain.
         coverage: The share of the box that is near a logged state.
         uncertainty: The policy's standard error over the box, as a share of its spread.
@@ -45,6 +48,8 @@ class LogVerdict(eqx.Module):
     misfit: Any
     exact: Any
     bent: Any
+    distant: Any
+    curve: Any
     excitation: Any
     coverage: Any
     uncertainty: Any
@@ -80,17 +85,21 @@ def judge(
     (residuals, probes), method, moved = evidence, setup.method, setup.excitation
     basis, values = method.basis, probes.values
     misfit = np.sqrt(np.maximum(residuals.total**2 - residuals.noise**2, 0))
-    chance = 1.2 + 8 / np.sqrt(len(setup.sliding.start))
-    exact = residuals.total <= max(_NEGLIGIBLE, chance * residuals.noise) and misfit < 0.1
-    bent = not exact and residuals.bend > _BENT
+    chance = 1.15 + 6 / np.sqrt(residuals.windows + 1e-300)
+    exact = residuals.fitted <= max(_NEGLIGIBLE, chance * residuals.noise) and misfit < 0.1
+    reweighted = setup.trust.min() < 1
+    exact &= not reweighted
+    # The jackknife holds the weights fixed, though they too would change with the data.
+    doubt = 1.5 if reweighted else 1.0
+    bent = method.model_free and not exact and residuals.bend > _BENT and misfit < 0.7
 
     # A share of the reward that goes unexplained moves the value by about that share of its
     # spread, and so does the trapezoid rule's error.
     quadrature = np.mean(setup.steps.dt**2) / float(method.time_scale) ** 2 / 12
     bias = (misfit + quadrature) * np.std(values[0])
     span = max(np.ptp(values[0]), 1e-7 * np.abs(values[0]).max(), 1e-300)
-    error = np.sqrt(np.mean(deviation(values) ** 2) + bias**2) / span
-    uncertainty = _uncertainty(probes.actions, method.plan.usual)
+    error = np.sqrt(np.mean((doubt * deviation(values)) ** 2) + bias**2) / span
+    uncertainty = doubt * _uncertainty(probes.actions, method.plan.usual)
     covered = coverage(setup.steps, plant.states)
     if is_local(basis):
         uncovered = covered < 0.9
@@ -98,6 +107,8 @@ def judge(
         uncovered = reach(setup.steps, plant.states) < (0.05 if exact else 0.3)
         uncovered |= covered < 0.5 and not exact and not is_quadratic(basis)
     copied = method.model_free and moved.free < _LEAST_FREE and not exact
+    # Steps far from the box say nothing about it unless the basis fits them too.
+    distant = method.plan.everywhere and not exact and misfit > 0.02 and residuals.curve > _CURVED
 
     faults = [
         (not moved.states, Code.TOO_LITTLE_DATA),
@@ -108,13 +119,25 @@ def judge(
         (not np.isfinite([error, uncertainty]).all(), Code.NUMERICAL),
         (bent and method.needs_affine and misfit > 0.05, Code.NOT_AFFINE),
         (not settled, Code.UNSETTLED),
-        (uncertainty > _MOST_UNCERTAINTY, Code.UNCERTAIN),
+        (uncertainty > _MOST_UNCERTAINTY * (1 + is_local(basis)), Code.UNCERTAIN),
         (_inadmissible(plant, setup, target, probes, bias), Code.INFINITE_COST),
         (misfit > _MOST_MISFIT and tolerance < np.inf, Code.UNEXPLAINED),
+        (distant, Code.UNEXPLAINED),
         (error > tolerance, Code.UNEXPLAINED if bias > 0.7 * error * span else Code.UNCERTAIN),
     ]
     code = next((code for held, code in faults if held), Code.SUCCESS)
-    fields = (error, residuals.total, misfit, exact, bent, moved.free, covered, uncertainty)
+    fields = (
+        error,
+        residuals.total,
+        misfit,
+        exact,
+        bent,
+        distant,
+        residuals.curve,
+        moved.free,
+        covered,
+        uncertainty,
+    )
     return LogVerdict(np.array(int(code)), *map(np.array, fields))
 
 
