@@ -1,7 +1,7 @@
 """Optimal feedback control in continuous time, by Lee and Sutton's integral policy iterations."""
 
 from . import paper, systems
-from .bases import Basis, Features, Gaussians, Polynomials, Splines
+from .bases import Basis, Features, Gaussians, Network, Polynomials, Splines
 from .files.export import export_policy
 from .files.read_log import read_log
 from .files.store import load, save
@@ -35,6 +35,7 @@ __all__ = [
     "Gaussians",
     "Held",
     "Method",
+    "Network",
     "Polynomials",
     "Probing",
     "Problem",

@@ -170,7 +170,8 @@ def _answer(
                 "once outside the transform and pass solution.method, or give the method a basis."
             )
         method = planned(plant, method, survey(plant), plant.states)
-        return run(method if method.recipe else method.with_plan(inertia=4 / method.time_scale))
+        plain = method.recipe or method.plan.fitter.scheduled
+        return run(method if plain else method.with_plan(inertia=4 / method.time_scale))
 
     scales: Survey = jax.device_get(survey(plant))
     _refuse_faults(plant, method, scales.usual)
@@ -203,7 +204,9 @@ def _solution(plant: Plant, attempt: Attempt, tolerance: Any, rounds: int | None
     if rounds is None and not method.recipe:
         # Solving again with this method resumes from the answer, steadied by a little inertia.
         start = jax.lax.stop_gradient(run.weights) if is_traced(run) else run.weights
-        method = method.with_plan(start=start, inertia=1 / method.time_scale, decay=np.array(0.5))
+        fitter = method.plan.fitter.resumed(method.basis)
+        inertia = (not fitter.scheduled) / method.time_scale
+        method = method.with_plan(start=start, fitter=fitter, inertia=inertia, decay=np.array(0.5))
     return Solution(
         value=StateFunction(_guarded(valid, attempt.value), n),
         method=method,

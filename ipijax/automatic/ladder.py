@@ -3,9 +3,10 @@
 import math
 from typing import NamedTuple
 
-from ..bases import Basis, Polynomials, Splines
+from ..bases import Basis, Network, Polynomials, Splines
 from ..methods.base import Method, OffPolicy
 from ..problem.box import Box
+from .planning import collocates
 
 _CHEAP_WEIGHTS = 600
 _MOST_WEIGHTS = 2000
@@ -28,7 +29,8 @@ def families(
 
     Polynomials converge very fast on a smooth value and are cheap, so they are pushed far below
     the tolerance. They stall on a kink, which every value has that goes round a periodic axis;
-    splines follow kinks, at a cost that only a missed tolerance justifies.
+    splines follow kinks, at a cost that only a missed tolerance justifies. Past three states
+    a network takes their place.
     """
     if method.basis is not None:
         return [[Rung(method.basis, 0.0)]]
@@ -44,11 +46,12 @@ def families(
         if degree == 2 or weights(degree) <= _MOST_WEIGHTS * budget
     ]
     sizes = [size for size in _SPLINE_SIZES.get(n, ()) if size**n <= _MOST_KNOTS * budget]
-    if isinstance(method, OffPolicy) or method.samples is not None or method.ridge is not None:
+    if not collocates(method):
         largest = math.floor((_MOST_WEIGHTS * budget / len(degrees)) ** (1 / n))
         sizes = [size for size in (min(largest, 128),) if size >= 8]
     first = min(tolerance / 10, 1e-4)
     local = [Rung(Splines(size), tolerance / 2 if k else first) for k, size in enumerate(sizes)]
-    return [
-        family for family in ([local, smooth] if any(box.periodic) else [smooth, local]) if family
-    ]
+    if n not in _SPLINE_SIZES and not isinstance(method, OffPolicy):
+        local = [Rung(Network(rounds=max(round(Network().rounds * budget), 1)), tolerance)]
+    ordered = [local, smooth] if any(box.periodic) else [smooth, local]
+    return [family for family in ordered if family]

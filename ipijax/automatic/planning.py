@@ -9,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..arrays import lattice, scatter
-from ..bases import Splines
+from ..bases import Basis, Network, Splines
 from ..checks import is_traced
 from ..fitters.collocation import Collocation
+from ..fitters.descent import Descent
 from ..fitters.least_squares import LeastSquares
+from ..fitters.rows import Fitter
 from ..methods.base import Method, OffPolicy
 from ..methods.plan import Plan, Points
 from ..problem.box import Box
@@ -20,48 +22,52 @@ from ..problem.plant import Plant
 from .memory import require_memory
 from .survey import Survey
 
-# In units of the time scale. Short windows make least squares exact to about nine digits;
-# collocation needs windows that cross a few cells.
+# In units of the time scale. Short windows make least squares exact to about nine digits.
+# Collocation needs windows that cross a few cells, and descent moves one window in a round.
 _SHORT_WINDOW = 0.02
-_LONG_WINDOW = 0.4
-_STIFF_RATIO = 200
+_LONG_WINDOWS = {Collocation: 0.4, Descent: 0.8}
 _STRIDE = 0.1
+_LEARNING_RATE = 3e-3
+_STIFF_RATIO = 200
+_DESCENT_SAMPLES = 2048
 
 
-def planned(plant: Plant, method: Method, scales: Survey, domain: Box) -> Method:
+def planned(
+    plant: Plant, method: Method, scales: Survey, domain: Box, optimise: bool = True
+) -> Method:
     """The method with its basis placed on the domain and every other setting chosen."""
     n, m = plant.states.size, plant.actions.size
     time_scale = scales.units.time if method.time_scale is None else method.time_scale
     method = dataclasses.replace(method, time_scale=time_scale).complete(plant, scales.usual)
     degrees = method.action_degrees(m)
     basis = method.basis.place(domain, for_actions=len(degrees) > 1)
-    ridge = basis.ridge if method.ridge is None else method.ridge
-    collocate = isinstance(basis, Splines) and not isinstance(method, OffPolicy)
-    collocate = collocate and method.samples is None and method.ridge is None
-    fitter = Collocation() if collocate else LeastSquares(ridge)
+    if isinstance(basis, Network):
+        basis = _scaled(basis, plant, scales, optimise)
+    fitter = _fitter(method, basis)
+    direct = isinstance(fitter, LeastSquares)
     require_memory(fitter.memory(basis, basis.count), 0, basis.count * len(degrees))
     mask = basis.active(degrees)
     unknowns = basis.count * len(degrees) if mask is None else int(mask.sum())
-    method = _with_stepping(dataclasses.replace(method, basis=basis), scales, collocate)
+    method = _with_stepping(dataclasses.replace(method, basis=basis), scales, fitter)
 
     state_counts, action_counts = _split(method, n, m)
-    each = 1
-    if isinstance(method, OffPolicy):
-        each = (
-            math.prod(action_counts)
-            if action_counts
-            else method.trial_actions(scales.usual, 1).shape[1]
-        )
-    if state_counts is None:
-        state_counts = basis.count if collocate else max(256, 4 * basis.count, 6 * unknowns // each)
-    windows = each * (math.prod(state_counts) if isinstance(state_counts, tuple) else state_counts)
-    per_window = (
-        32.0 * (2 if method.stepping.trapezoid else method.steps + 1) * (n + m + len(degrees))
-    )
-    require_memory(fitter.memory(basis, unknowns) + windows * per_window, windows, unknowns)
+    each = math.prod(action_counts)
+    if isinstance(method, OffPolicy) and not action_counts:
+        each = method.trial_actions(scales.usual, 1).shape[1]
+    if isinstance(fitter, Collocation):
+        state_counts = basis.count
+    elif state_counts is None:
+        enough = max(256, 4 * basis.count, 6 * unknowns // each)
+        state_counts = enough if direct else _DESCENT_SAMPLES
+    windows = each * int(np.prod(state_counts, dtype=object))
+    nodes = 2 if method.stepping.trapezoid else method.steps + 1
+    rows = 32.0 * windows * nodes * (n + m + len(degrees))
+    require_memory(fitter.memory(basis, unknowns) + rows, windows, unknowns)
 
-    starts = Points(lattice(basis.knots)) if collocate else _points(domain, state_counts)
+    on_knots = isinstance(fitter, Collocation)
+    starts = Points(lattice(basis.knots)) if on_knots else _points(domain, state_counts)
     anchors = getattr(method, "anchors", None)
+    stiff = not method.recipe and _stiffness(scales) > _STIFF_RATIO
     plan = Plan(
         domain=domain,
         usual=scales.usual,
@@ -71,34 +77,57 @@ def planned(plant: Plant, method: Method, scales: Survey, domain: Box) -> Method
         units=scales.units._replace(time=time_scale),
         goal=scales.goal,
         fitter=fitter,
-        stride=None if collocate or method.recipe else np.array(_STRIDE),
+        stride=np.array(_STRIDE) if direct and not method.recipe else None,
         start=None,
         inertia=np.zeros(()),
         decay=np.array(0.5),
-        rounds=np.array(30 if method.recipe else 60 if collocate else 200),
-        stiff=method.integrator == "rodas3"
-        or (not method.recipe and _stiffness(scales) > _STIFF_RATIO),
+        rounds=np.array(30 if method.recipe else 150 if direct else 60),
+        stiff=stiff or method.integrator == "rodas3",
     )
-    if collocate:
-        return dataclasses.replace(method, plan=plan)
+    samples = None if on_knots else method.samples or state_counts
     return dataclasses.replace(
-        method, plan=plan, ridge=ridge, samples=method.samples or state_counts
+        method, plan=plan, samples=samples, ridge=getattr(fitter, "ridge", None)
     )
+
+
+def _fitter(method: Method, basis: Basis) -> Fitter:
+    if isinstance(basis, Network):
+        return Descent(np.array(_LEARNING_RATE), np.array(basis.rounds))
+    if isinstance(basis, Splines) and collocates(method):
+        return Collocation()
+    return LeastSquares(basis.ridge if method.ridge is None else method.ridge)
+
+
+def collocates(method: Method) -> bool:
+    """Whether splines are fitted at their knots, which takes on-policy windows that start there."""
+    return not isinstance(method, OffPolicy) and method.samples is None and method.ridge is None
+
+
+def _scaled(network: Network, plant: Plant, scales: Survey, optimise: bool) -> Network:
+    """The network with outputs of the value's size, pinned at a goal where the policy must rest."""
+    rate, (goal, best) = jax.lax.stop_gradient(
+        (plant.discount_rate, (scales.goal.state, scales.best_reward))
+    )
+    scale = scales.units.reward / jnp.maximum(rate, 0.1 / scales.units.time)
+    pinned = not is_traced(scales) and np.isfinite(best) and (optimise or rate == 0)
+    pin = (goal, best / rate if rate > 0 else np.zeros(())) if pinned else None
+    return dataclasses.replace(network, scale=scale, pin=pin)
 
 
 def _stiffness(scales: Survey) -> float:
     return 1.0 if is_traced(scales) else float(scales.slow_time / scales.units.time)
 
 
-def _with_stepping(method: Method, scales: Survey, collocate: bool) -> Method:
-    window, length = method.window, 8 * _SHORT_WINDOW
+def _with_stepping(method: Method, scales: Survey, fitter: Fitter) -> Method:
+    long = _LONG_WINDOWS.get(type(fitter))  # type: ignore[arg-type]
+    window, length = method.window, long or 8 * _SHORT_WINDOW
     if window is None:
-        length = _LONG_WINDOW * max(1, _stiffness(scales) / 4) if collocate else _SHORT_WINDOW
+        length = long * max(1, _stiffness(scales) / 4) if long else _SHORT_WINDOW
         window = length * method.time_scale
     elif not is_traced((window, scales)):
         length = float(window / scales.units.time)
-    pairs = math.ceil(length / (_LONG_WINDOW / 2 if collocate else 2 * _SHORT_WINDOW) - 1e-9)
-    steps = method.steps or 2 * min(pairs, 8 if collocate else 32)
+    pairs = math.ceil(length / (long / 2 if long else 2 * _SHORT_WINDOW) - 1e-9)
+    steps = method.steps or 2 * min(pairs, 8 if long else 32)
     integrator = method.integrator or ("rodas3" if length > steps and not method.recipe else "rk4")
     return dataclasses.replace(method, window=window, steps=steps, integrator=integrator)
 

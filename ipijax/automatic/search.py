@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from ..bases import Network
 from ..core.attempt import Attempt, attempt_evaluation, attempt_solve
 from ..methods.base import Method, Policy
 from ..problem.plant import Plant, constant_policy
@@ -21,6 +22,7 @@ from .room import along_paths, resuming, roomy
 from .survey import Survey
 
 _MOST_MOVES = 3
+_UNTELLING = (Code.NUMERICAL, Code.UNDECIDED)
 _ADMISSIBLE = (Code.SUCCESS, Code.INACCURATE)
 
 
@@ -56,7 +58,7 @@ class Search:
                 if best and _error(best) <= (self.tolerance if fallback else rung.enough):
                     break
                 try:
-                    attempt = self._climb(rung, best if best and _admissible(best) else None)
+                    attempt = self._climb(rung, best if best and _can_guide(best) else None)
                 except TooLarge:
                     if best is None:
                         raise
@@ -85,6 +87,8 @@ class Search:
     def _climb(self, rung: Rung, guide: Attempt | None) -> Attempt:
         """The best attempt with one basis, moving its domain to where the paths go."""
         aim = min(self.tolerance / 10, 1e-6)
+        if isinstance(rung.basis, Network):  # Its samples go where the paths go.
+            return self._start(rung, None)
         best = self._start(rung, guide)
         for move in range(_MOST_MOVES):
             if not _admissible(best) or _error(best) <= aim:
@@ -103,7 +107,9 @@ class Search:
     def _start(self, rung: Rung, guide: Attempt | None) -> Attempt:
         """One basis on one domain."""
         domain = self.plant.states if guide is None else roomy(self.plant, guide)
-        method = planned(self.plant, self.method.replace(basis=rung.basis), self.scales, domain)
+        method = planned(
+            self.plant, self.method.replace(basis=rung.basis), self.scales, domain, self.optimise
+        )
         if guide is not None:
             method = method.with_plan(stiff=guide.method.plan.stiff)
             method = self._anchored(along_paths(self.plant, method, guide), guide)
@@ -133,6 +139,8 @@ class Search:
         if guide is not None:
             method = resuming(method, guide)
         yield method, self.policy
+        if method.plan.fitter.scheduled:
+            return
         neutral = constant_policy(self.scales.usual.centre, self.plant)
         policy = (
             neutral
@@ -168,9 +176,13 @@ def _admissible(attempt: Attempt) -> bool:
     return int(attempt.verdict.code) in _ADMISSIBLE
 
 
+def _can_guide(attempt: Attempt) -> bool:
+    return _admissible(attempt) and not isinstance(attempt.method.basis, Network)
+
+
 def _better(first: Attempt | None, second: Attempt | None) -> Attempt:
     """The attempt with less error. Of two failures, the first that says anything of the problem."""
     return min(
         filter(None, (first, second)),
-        key=lambda a: (not _admissible(a), _error(a), bool(a.verdict.code == Code.NUMERICAL)),
+        key=lambda a: (not _admissible(a), _error(a), int(a.verdict.code) in _UNTELLING),
     )

@@ -24,12 +24,14 @@ class Survey(NamedTuple):
         units: Typical sizes. The time is that of the fastest motion.
         slow_time: The time of the slowest motion, or the discount's if that is shorter.
         goal: The equilibrium at which the reward is stationary, if there is one.
+        best_reward: The reward there if no state has more, and otherwise NaN.
     """
 
     usual: Box
     units: Units
     slow_time: Array
     goal: Goal
+    best_reward: Array
 
 
 @compiled
@@ -49,10 +51,10 @@ def survey(plant: Plant) -> Survey:
     units = Units(1 / fast, jax.lax.stop_gradient(usual.radius), jnp.where(spread > 0, spread, 1))
     best = jnp.argmax(jax.vmap(plant.reward, (0, None))(x, centre))
     guess = Goal(x[best], centre, jnp.array(False))
-    goal = jax.lax.cond(
-        plant.discount_rate == 0, lambda: find_goal(plant, guess, units), lambda: guess
-    )
-    return Survey(usual, units, 1 / slow, goal)
+    goal = find_goal(plant, guess, units)
+    top = plant.reward(goal.state, goal.action)
+    is_best = goal.found & jnp.all(jax.vmap(plant.reward)(x, u) <= top + 1e-9 * units.reward)
+    return Survey(usual, units, 1 / slow, goal, jnp.where(is_best, top, jnp.nan))
 
 
 def _finite(values: Array) -> Array:

@@ -3,7 +3,8 @@
 from .base import Basis
 from .features import Features
 from .gaussians import Gaussians
+from .network import Network
 from .polynomials import Polynomials
 from .splines import Splines
 
-__all__ = ["Basis", "Features", "Gaussians", "Polynomials", "Splines"]
+__all__ = ["Basis", "Features", "Gaussians", "Network", "Polynomials", "Splines"]

@@ -7,12 +7,13 @@ import numpy as np
 from jax import Array
 
 from ..arrays import opaque
-from ..checks import is_transformed
+from ..checks import is_traced, is_transformed
 from ..compiler import compiled
 from ..improvement.policies import Either
 from ..methods.base import Method, Policy
 from ..problem.plant import Plant
 from ..verdict.judge import Verdict, closed_loop, judge
+from .derivatives import SimulatedSlopes
 from .evaluation import behaviour_windows, fit_critic
 from .loop import Run, iterate, iterate_traced
 from .rounds import acting_policy
@@ -39,25 +40,46 @@ def attempt_solve(
     report: Callable[[], Any] = lambda: None,
 ) -> Attempt:
     """Iterate for exactly ``rounds`` rounds, or to convergence."""
-    if is_transformed((plant, method, initial)):
-        run = iterate_traced(plant, method, initial, rounds)
-    else:
-        run = iterate(plant, method, initial, rounds, report)
+    run = _run(plant, method, initial, rounds, report, False)
     policy = method.policy(run.weights, plant.seen_by(method.model_free))
     evaluated = policy if rounds is None else acting_policy(plant, method, initial, run.evaluated)
     if isinstance(evaluated, Either):
         evaluated = evaluated.first if rounds == 1 else evaluated.second
     value = method.value(run.critic, evaluated)
     verdict = _judged(plant, method, value, policy, tolerance, True)
+    value = _differentiable(plant, method, value, policy)
     return Attempt(method, initial, run.critic, value, policy, verdict, run)
 
 
 def attempt_evaluation(plant: Plant, method: Method, policy: Policy, tolerance: Array) -> Attempt:
     """Evaluate the policy once."""
-    critic = _critic(plant, method, policy, method.blank(plant).critic)
+    if method.plan.fitter.scheduled:
+        critic = _run(plant, method, policy, None, lambda: None, True).critic
+    else:
+        critic = _critic(plant, method, policy, method.blank(plant).critic)
     value = method.value(critic, policy)
     verdict = _judged(plant, method, value, policy, tolerance, False)
+    value = _differentiable(plant, method, value, policy)
     return Attempt(method, policy, critic, value, policy, verdict, None)
+
+
+def _run(
+    plant: Plant,
+    method: Method,
+    initial: Policy,
+    rounds: int | None,
+    report: Callable[[], Any],
+    frozen: bool,
+) -> Run:
+    if is_transformed((plant, method, initial)):
+        return iterate_traced(plant, method, initial, rounds, frozen)
+    return iterate(plant, method, initial, rounds, report, frozen)
+
+
+def _differentiable(plant: Plant, method: Method, value: Any, policy: Policy) -> Any:
+    if method.plan.fitter.scheduled and is_traced((plant, policy)):
+        return SimulatedSlopes(value, plant, policy, method.time_scale, method.plan.stiff)
+    return value
 
 
 def _judged(

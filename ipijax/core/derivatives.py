@@ -9,7 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from ..problem.plant import Plant
+from ..windows.solvers import march
+
 _MOST_TERMS = 200
+_SIMULATED_STEPS = 2000
 
 
 def implicit(advance: Callable[[Any], Any], point: Any, settled: Array) -> Any:
@@ -48,6 +52,50 @@ def implicit(advance: Callable[[Any], Any], point: Any, settled: Array) -> Any:
         lambda operator, right: jax.lax.custom_linear_solve(operator, right, series, series),
     )
     return unravel(root)
+
+
+class SimulatedSlopes(eqx.Module):
+    """A value whose derivatives in the problem's numbers are those of the simulated return.
+
+    It serves a critic that was trained by gradient descent, which cannot be differentiated.
+    """
+
+    value: Callable[[Array], Array]
+    plant: Plant
+    policy: Callable[[Array], Array]
+    time_scale: Array
+    stiff: bool = eqx.field(static=True)
+
+    def __call__(self, x: Array) -> Array:
+        return jax.lax.stop_gradient(self.value)(x) + _zero_with_slopes(
+            self, jax.lax.stop_gradient(x)
+        )
+
+    def simulated(self, x: Array) -> Array:
+        rate, value = self.plant.discount_rate, jax.lax.stop_gradient(self.value)
+        horizon = jax.lax.stop_gradient(1 / jnp.maximum(rate / 10, 1 / (200 * self.time_scale)))
+
+        def field(t: Array, y: Array) -> Array:
+            x, u = y[:-1], self.policy(y[:-1])
+            return jnp.append(
+                self.plant.dynamics(x, u), jnp.exp(-rate * t) * self.plant.reward(x, u)
+            )
+
+        end = march(
+            jax.checkpoint(field), jnp.append(x, 0.0), horizon, _SIMULATED_STEPS, self.stiff
+        )[-1]
+        return end[-1] + jnp.exp(-rate * horizon) * value(end[:-1])
+
+
+@jax.custom_jvp
+def _zero_with_slopes(source: SimulatedSlopes, x: Array) -> Array:
+    return jnp.zeros(())
+
+
+@_zero_with_slopes.defjvp
+def _zero_with_slopes_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    _, slope = jax.jvp(lambda source: source.simulated(primals[1]), primals[:1], tangents[:1])
+    return _zero_with_slopes(*primals), slope
 
 
 def differentiable_if(valid: Array, tree: Any) -> Any:

@@ -14,7 +14,7 @@ from ..fitters.rows import Equations, Rows
 from ..methods.base import Method, OffPolicy, Policy
 from ..problem.goal import find_goal
 from ..problem.plant import Plant
-from ..windows.window import Window, simulate
+from ..windows.window import Window, simulate, simulate_held
 
 
 @compiled
@@ -34,7 +34,13 @@ def behaviour_windows(plant: Plant, method: Method) -> Window | None:
     return chunked_map(window, starts, actions.reshape(len(starts), -1))
 
 
-def bellman_rows(plant: Plant, method: Method, policy: Policy, windows: Window | None) -> Rows:
+def bellman_rows(
+    plant: Plant,
+    method: Method,
+    policy: Policy,
+    windows: Window | None,
+    starts: Array | None = None,
+) -> Rows:
     """One row for each window; without windows, the policy's own are simulated."""
     seen = plant.seen_by(method.model_free)
 
@@ -43,11 +49,14 @@ def bellman_rows(plant: Plant, method: Method, policy: Policy, windows: Window |
         if method.plan.stride is not None:
             speed = jnp.max(jnp.abs(plant.dynamics(x, policy(x))) / plant.states.radius)
             duration /= jax.lax.stop_gradient(jnp.maximum(speed * duration / method.plan.stride, 1))
-        window = simulate(plant, lambda t, x: policy(x), x, duration, method.stepping)
+        if method.plan.fitter.scheduled:
+            window = simulate_held(plant, policy, x, duration, method.stepping)
+        else:
+            window = simulate(plant, lambda t, x: policy(x), x, duration, method.stepping)
         return _usable(method.row(window, policy, seen))
 
     if windows is None:
-        rows = chunked_map(on_policy, method.plan.starts.states)
+        rows = chunked_map(on_policy, method.plan.starts.states if starts is None else starts)
     else:
         rows = chunked_map(lambda window: _usable(method.row(window, policy, seen)), windows)
     return dataclasses.replace(rows, grid=method.plan.starts.grid)

@@ -43,10 +43,15 @@ class Run(NamedTuple):
 
 
 def iterate(
-    plant: Plant, method: Method, initial: Policy, rounds: int | None, report: Callable[[], Any]
+    plant: Plant,
+    method: Method,
+    initial: Policy,
+    rounds: int | None,
+    report: Callable[[], Any],
+    frozen: bool = False,
 ) -> Run:
     """Make exactly ``rounds`` rounds, or iterate to convergence, calling ``report`` after each."""
-    first = state = before = first_state(plant, method, rounds is not None)
+    first = state = before = first_state(plant, method, rounds is not None, frozen)
     viscosity, budget = np.array(method.plan.fitter.viscosity), method
     plant, method, initial = jax.device_put((plant, method.with_plan(start=None), initial))
     windows = behaviour_windows(plant, method)
@@ -56,35 +61,37 @@ def iterate(
         trail.append((state.weights, state.change))
         report()
     stacked, changes = jax.tree.map(lambda *leaves: np.stack(leaves), *trail)
-    if rounds is not None:
-        return Run(
-            state.weights,
-            state.weights.critic,
-            before,
-            first,
-            stacked,
-            changes,
-            state.count,
-            np.array(True),
-        )
+    if rounds is not None or method.plan.fitter.scheduled:
+        return _as_it_stands(method, first, before, state, stacked, changes)
     state = state._replace(inertia=np.zeros(()))
     critic = step(plant, method, initial, windows, state, np.zeros(())).weights.critic
     return Run(state.weights, critic, state, first, stacked, changes, state.count, settled(state))
 
 
+def _as_it_stands(
+    method: Method, first: State, before: State, state: State, trail: Weights, changes: Array
+) -> Run:
+    """The last round's critic, and the policy improved from it."""
+    weights = jax.tree.map(lambda leaf: leaf.astype(float), state.weights)
+    differentiable = np.array(not method.plan.fitter.scheduled)
+    return Run(weights, weights.critic, before, first, trail, changes, state.count, differentiable)
+
+
 def _to_host(state: State) -> State:
     """Fetch the few numbers that decide whether to go on."""
-    scalars = jax.device_get(state._replace(weights=None, values=None))  # type: ignore[arg-type]
-    return scalars._replace(weights=state.weights, values=state.values)
+    scalars = jax.device_get(state._replace(weights=None, progress=None, values=None))  # type: ignore[arg-type]
+    return scalars._replace(weights=state.weights, progress=state.progress, values=state.values)
 
 
-@functools.partial(jax.jit, static_argnames="rounds")
-def iterate_traced(plant: Plant, method: Method, initial: Policy, rounds: int | None) -> Run:
+@functools.partial(jax.jit, static_argnames=("rounds", "frozen"))
+def iterate_traced(
+    plant: Plant, method: Method, initial: Policy, rounds: int | None, frozen: bool = False
+) -> Run:
     """`iterate` as one differentiable program. Without ``rounds`` it records one round."""
     plant, method, initial = opaque((plant, method, initial))
     windows = behaviour_windows(plant, method)
     viscosity = jnp.array(method.plan.fitter.viscosity, float)
-    first = jax.tree.map(jnp.asarray, first_state(plant, method, rounds is not None))
+    first = jax.tree.map(jnp.asarray, first_state(plant, method, rounds is not None, frozen))
 
     if rounds is not None:
 
@@ -93,16 +100,7 @@ def iterate_traced(plant: Plant, method: Method, initial: Policy, rounds: int | 
             return (pair[1], state), (state.weights, state.change)
 
         (before, state), (trail, changes) = jax.lax.scan(advance, (first, first), length=rounds)
-        return Run(
-            state.weights,
-            state.weights.critic,
-            before,
-            first,
-            trail,
-            changes,
-            state.count,
-            jnp.array(True),
-        )
+        return _as_it_stands(method, first, before, state, trail, changes)
 
     fixed = jax.lax.stop_gradient((plant, method, initial, windows))
     state = jax.lax.while_loop(
@@ -110,6 +108,9 @@ def iterate_traced(plant: Plant, method: Method, initial: Policy, rounds: int | 
         lambda state: step(*fixed, state, viscosity),
         jax.lax.stop_gradient(first),
     )
+    if method.plan.fitter.scheduled:
+        last = jax.tree.map(lambda leaf: leaf[None], (state.weights, state.change))
+        return _as_it_stands(method, state, state, state, *last)
     at_rest, state = settled(state), state._replace(inertia=jnp.zeros(()), fresh=jnp.array(False))
 
     def once_more(weights: Weights, viscosity: Array) -> Weights:

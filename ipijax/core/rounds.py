@@ -9,7 +9,7 @@ paper's.
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +35,9 @@ class State(NamedTuple):
 
     Attributes:
         weights: The last critic, and the policy improved from it.
+        progress: What the fitter carries.
         fresh: Whether the initial policy acts, there being no weights yet.
+        frozen: Whether it goes on acting, as when a network is trained to evaluate it.
         values: The last value at the windows' starts.
         inertia: The next round's α.
         change: How far the last round moved the value, as a share of its range.
@@ -45,7 +47,9 @@ class State(NamedTuple):
     """
 
     weights: Weights
+    progress: Any
     fresh: Array
+    frozen: Array
     values: Array
     inertia: Array
     change: Array
@@ -54,14 +58,18 @@ class State(NamedTuple):
     count: Array
 
 
-def first_state(plant: Plant, method: Method, plain: bool) -> State:
+def first_state(plant: Plant, method: Method, plain: bool, frozen: bool = False) -> State:
     """Before any round. ``plain`` starts from the initial policy, without inertia."""
     plan = method.plan
     fresh = plain or plan.start is None
     resumed = not fresh and (is_traced(plan.inertia) or plan.inertia > 0)
+    weights = method.blank(plant) if fresh else plan.start
+    critic, progress = plan.fitter.begin(method.basis, weights.critic, plan.starts.states)
     return State(
-        weights=method.blank(plant) if fresh else plan.start,
-        fresh=np.array(fresh),
+        weights=weights._replace(critic=critic),
+        progress=progress,
+        fresh=np.array(fresh or frozen),
+        frozen=np.array(frozen),
         values=_resumed_values(plant, method) if resumed else np.zeros(len(plan.starts.states)),
         inertia=np.zeros(()) if plain else plan.inertia,
         change=np.array(np.inf),
@@ -96,12 +104,14 @@ def step(
 ) -> State:
     """Evaluate the acting policy and improve on it."""
     plan, policy = method.plan, acting_policy(plant, method, initial, state)
-    rows = bellman_rows(plant, method, policy, windows)
+    rows = bellman_rows(plant, method, policy, windows, plan.fitter.starts(state.progress))
     rows = _with_inertia(
         rows, method, policy, state, method.window if windows is None else windows.t[:, -1]
     )
     asked = equations(plant, method, policy, rows)
-    critic = plan.fitter.fit(method.basis, asked, state.weights.critic, viscosity)
+    critic, carried = plan.fitter.advance(
+        method.basis, asked, state.weights.critic, viscosity, state.progress
+    )
 
     values = chunked_map(method.value(critic, policy), plan.starts.states)
     move = jax.lax.stop_gradient(jnp.std(values - state.values))
@@ -109,21 +119,25 @@ def step(
     # While the value still grows at a rate near α, some path is outrunning the discount.
     kept = jnp.clip(10 * change, jnp.where(change > 1e-3, plan.decay, plan.decay**4), 1)
     inertia = jnp.where(state.inertia * method.time_scale > 1e-6, kept * state.inertia, 0)
-    progress = (move < 0.9 * state.least) | (state.inertia > 0)
+    gained = (move < 0.9 * state.least) | (state.inertia > 0)
     return State(
         weights=method.improve(critic, plant.seen_by(method.model_free)),
-        fresh=jnp.array(False),
+        progress=carried,
+        fresh=state.frozen,
+        frozen=state.frozen,
         values=values,
         inertia=inertia,
         change=change,
-        least=jnp.where(state.inertia > 0, jnp.inf, jnp.where(progress, move, state.least)),
-        stale=jnp.where(progress, 0, state.stale + 1),
+        least=jnp.where(state.inertia > 0, jnp.inf, jnp.where(gained, move, state.least)),
+        stale=jnp.where(gained, 0, state.stale + 1),
         count=state.count + 1,
     )
 
 
 def finished(method: Method, state: State) -> Array:
     """Whether more rounds would not help. Uses no JAX operation on concrete numbers."""
+    if method.plan.fitter.scheduled:
+        return state.count >= method.plan.fitter.rounds
     converged = (state.change < method.basis.accuracy / 10) | (settled(state) & (state.stale > 0))
     stopped = (
         (state.inertia == 0) & (state.least < np.inf) & (converged | (state.stale >= _PATIENCE))

@@ -81,6 +81,8 @@ class Fitter(eqx.Module):
     #: The viscosity that keeps the iteration stable with this fitter. The reported value is
     #: evaluated without it.
     viscosity: ClassVar[float] = 0.0
+    #: Whether a fit takes all of a fixed schedule of rounds. Such a fitter has no derivatives.
+    scheduled: ClassVar[bool] = False
 
     @abc.abstractmethod
     def fit(self, basis: Any, equations: Equations, previous: Any, viscosity: Array) -> Any:
@@ -89,3 +91,21 @@ class Fitter(eqx.Module):
     @abc.abstractmethod
     def memory(self, basis: Any, unknowns: int) -> float:
         """The bytes that a fit needs besides the rows."""
+
+    def begin(self, basis: Any, critic: Any, states: Array) -> tuple[Any, Any]:
+        """The critic to start from, and whatever the fitter carries from round to round."""
+        return critic, None
+
+    def starts(self, progress: Any) -> Array | None:
+        """Where this round's on-policy windows start, if not at the plan's states."""
+        return None
+
+    def advance(
+        self, basis: Any, equations: Equations, previous: Any, viscosity: Array, progress: Any
+    ) -> tuple[Any, Any]:
+        """One round's critic, and what to carry on."""
+        return self.fit(basis, equations, previous, viscosity), progress
+
+    def resumed(self, basis: Any) -> "Fitter":
+        """The fitter to use when starting from an earlier answer."""
+        return self

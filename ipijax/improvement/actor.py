@@ -55,7 +55,7 @@ def train(
         update, memory = optimizer.update(
             gradient, memory, weights, value=value, grad=gradient, value_fn=loss
         )
-        return (weights + update, memory), None
+        return (optax.apply_updates(weights, update), memory), None
 
-    start = jnp.zeros((basis.count, limits.size))
+    start = jax.tree.map(jnp.asarray, basis.initial(limits.size))
     return jax.lax.scan(advance, (start, optimizer.init(start)), length=steps)[0][0]

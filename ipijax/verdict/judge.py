@@ -63,10 +63,8 @@ class Verdict(eqx.Module):
         if not np.isfinite(self.mean_return):
             return [("closed loop", f"fails from x = {numbers(self.witness)}"), ("trusted", region)]
         settling = f"{float(self.settles):.0%} of paths come to rest"
-        if self.settles == 0:
-            settling = (
-                "does not settle: it is unstable or keeps moving, though its return is finite"
-            )
+        if self.settles < 0.5:
+            settling = "it does not settle: it is unstable, keeps moving, or is very slow"
         leaving = "no path leaves it"
         if self.leaves > 0:
             extent = f"{numbers(self.low)} to {numbers(self.high)}"

@@ -123,6 +123,7 @@ def follow(
     returns = paths.y[:, n]
     # Out of steps before the discount could bite says nothing; any other open end is divergence.
     early = (rate > 0) & (rate * times[reached] < 10) | (times[reached] < 100 * time_scale)
+    early &= jnp.max(jnp.abs(jax.vmap(plant.states.normalise)(paths.y[:, :n])), axis=1) < 100
     endless = jnp.where(
         early, Code.UNDECIDED, jnp.where(returns > 0, Code.UNBOUNDED, Code.INFINITE_COST)
     )

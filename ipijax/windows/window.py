@@ -60,3 +60,28 @@ def simulate(
         shares = np.array([1, *[4, 2] * (how.steps // 2 - 1), 4, 1.0])  # Simpson's rule
     t = duration * np.linspace(0, 1, len(shares))
     return Window(t, states, jax.vmap(action)(t, states), duration * (shares / shares.sum()))
+
+
+def simulate_held(
+    plant: Plant, policy: Callable[[Array], Array], x: Array, duration: Array, how: Stepping
+) -> Window:
+    """As `simulate`, asking a costly policy once in each step and not five times.
+
+    The action for a step is the policy's at a prediction of the step's midpoint.
+    """
+    h = duration / how.steps
+
+    def advance(
+        state: tuple[Array, Array], _: None
+    ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+        x, u = state
+        u = plant.limit(policy(x if how.stiff else x + h / 2 * plant.dynamics(x, u)))
+        states = march(lambda t, x: plant.dynamics(x, u), x, h, 2, how.stiff)
+        return (states[-1], u), (states, u)
+
+    states, actions = jax.lax.scan(advance, (x, plant.limit(policy(x))), length=how.steps)[1]
+    times = (np.arange(how.steps)[:, None] + np.array([0, 0.5, 1])).ravel()
+    quadrature = h / 6 * np.tile([1.0, 4, 1], how.steps)
+    return Window(
+        h * times, states.reshape(len(times), -1), jnp.repeat(actions, 3, axis=0), quadrature
+    )

@@ -1,0 +1,87 @@
+"""A neural network as critic or actor, for problems with too many states for a grid."""
+
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..checks import as_count
+from ..compiler import total
+from .base import Basis
+
+_SQUARED = 16
+
+Layers = tuple[eqx.nn.Linear, ...]
+
+
+class Network(Basis):
+    """A multilayer perceptron with SiLU units. Periodic axes enter as their sine and cosine.
+
+    Its weights are a tuple of ``equinox.nn.Linear`` layers, fitted by gradient descent.
+
+    Args:
+        width: The units in each hidden layer.
+        depth: The number of hidden layers.
+        rounds: The rounds of training, which do not stop by themselves.
+        seed: Fixes the initial weights and the samples.
+
+    Attributes:
+        scale: The typical size of the outputs.
+        pin: If set, a goal and the value there. The first output is then that value less a sum
+            of squares that vanish at the goal, so it peaks there as an optimal value does.
+    """
+
+    width: int = eqx.field(static=True, default=64, converter=lambda n: as_count(n, "width"))
+    depth: int = eqx.field(static=True, default=3, converter=lambda n: as_count(n, "depth"))
+    rounds: int = eqx.field(static=True, default=1000, converter=lambda n: as_count(n, "rounds"))
+    seed: int = eqx.field(static=True, default=0)
+    scale: Any = eqx.field(default=None, kw_only=True, repr=False)
+    pin: tuple[Array, Array] | None = eqx.field(default=None, kw_only=True, repr=False)
+
+    accuracy: ClassVar[float] = 1e-4
+
+    @property
+    def count(self) -> int:
+        """The weights of the hidden layers."""
+        return (self._inputs + 1 + (self.depth - 1) * (self.width + 1)) * self.width
+
+    @property
+    def _inputs(self) -> int:
+        return self.domain.size + sum(self.domain.periodic)
+
+    def features(self, x: Array) -> Array:
+        raise TypeError("A Network is not linear in its weights, so least squares cannot fit it.")
+
+    def initial(self, outputs: int) -> Layers:
+        squared = 0 if self.pin is None else _SQUARED
+        sizes = [self._inputs, *[self.width] * self.depth, outputs + squared]
+        keys = jax.random.split(jax.random.key(self.seed), self.depth + 1)
+        *hidden, last = (
+            eqx.nn.Linear(a, b, key=key) for a, b, key in zip(sizes, sizes[1:], keys, strict=False)
+        )
+        # Equinox's default leaves deep SiLU layers almost linear.
+        return *jax.tree.map(lambda w: 2 * w, hidden), jax.tree.map(lambda w: w / 10, last)
+
+    def combine(self, weights: Layers, x: Array) -> Array:
+        def forward(x: Array) -> Array:
+            # Training holds the weights in single precision, which is twice as fast.
+            h = self._embed(x).astype(weights[0].weight.dtype)
+            for layer in weights[:-1]:
+                h = jax.nn.silu(layer(h))
+            return weights[-1](h)
+
+        if self.pin is None:
+            return self.scale * forward(x).astype(float)
+        outputs = forward(x) - forward(self.pin[0])
+        cost = total(outputs[-_SQUARED:] ** 2).astype(float)
+        return jnp.append(
+            self.pin[1] - self.scale * cost, self.scale * outputs[1:-_SQUARED].astype(float)
+        )
+
+    def _embed(self, x: Array) -> Array:
+        z, periodic = self.domain.normalise(x), np.array(self.domain.periodic)
+        angles = np.pi * z[np.flatnonzero(periodic)]
+        return jnp.concatenate([2 * z[np.flatnonzero(~periodic)], jnp.sin(angles), jnp.cos(angles)])

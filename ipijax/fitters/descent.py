@@ -1,0 +1,115 @@
+"""Fitting a network by gradient descent, on windows that follow the closed loop."""
+
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from ..bases import Network
+from .rows import Equations, Fitter, Rows
+from .soap import scale_by_soap
+
+_STEPS = 32
+_BATCH = 256
+_RESTARTS = 0.3
+_FARTHEST = 3.0  # Half-widths of the domain.
+_OPTIMISER = scale_by_soap()
+_HUBER = 0.04
+_FLOOR = 0.1
+_JOLT = 0.04
+
+
+class _Progress(NamedTuple):
+    states: Array
+    moments: Any
+    key: Array
+    count: Array
+
+
+class Descent(Fitter):
+    """Each round takes gradient steps with the critic frozen at the windows' ends.
+
+    A round so carries the value back by one window only, and the policy improves after each: the
+    horizon grows from zero, and no admissible start is needed. On-policy windows begin where the
+    last ones ended, and a share of them restart in the box, so that the network spends its
+    capacity where the closed loop goes.
+
+    Attributes:
+        rate: The peak learning rate, which falls along a cosine to the last round.
+        rounds: The length of that schedule.
+    """
+
+    rate: Array
+    rounds: Array
+
+    scheduled: ClassVar[bool] = True
+
+    def memory(self, basis: Network, unknowns: int) -> float:
+        return 8.0 * basis.count * (basis.rounds + 10)
+
+    def begin(self, basis: Network, critic: Any, states: Array) -> tuple[Any, _Progress]:
+        critic = jax.tree.map(lambda leaf: leaf.astype(np.float32), critic)
+        return critic, _Progress(
+            states, _OPTIMISER.init(critic), jax.random.PRNGKey(basis.seed), np.array(0)
+        )
+
+    def starts(self, progress: _Progress) -> Array:
+        return progress.states
+
+    def resumed(self, basis: Network) -> "Descent":
+        return Descent(np.array(5e-4), np.array(max(basis.rounds // 4, 1)))
+
+    def fit(self, basis: Network, equations: Equations, previous: Any, viscosity: Array) -> Any:
+        raise TypeError("A Network is fitted over many rounds, not in one.")
+
+    def advance(
+        self, basis: Network, equations: Equations, previous: Any, viscosity: Array, progress: Any
+    ) -> tuple[Any, _Progress]:
+        rows, constraints, previous = jax.lax.stop_gradient((*equations[:2], previous))
+        key, *keys = jax.random.split(progress.key, 5)
+        share = jnp.minimum(progress.count / self.rounds, 1)
+        rate = (
+            self.rate * jnp.minimum((progress.count + 1) / 10, 1) * (1 + jnp.cos(np.pi * share)) / 2
+        )
+
+        def part(nodes: slice, target: Array) -> Rows:
+            directions = None if rows.directions is None else rows.directions[:, nodes]
+            return Rows(rows.points[:, nodes], rows.weights[:, nodes], target, directions)
+
+        frozen = jax.vmap(lambda row: row.residual(basis, previous))(
+            part(slice(-1, None), rows.target)
+        )
+        sizes = jnp.full(len(frozen), basis.scale)
+        if basis.pin is not None:  # Misses count for more near the goal, where the value is flat.
+            sizes = jnp.sqrt(basis.scale * jnp.abs(frozen + basis.pin[1])) + _FLOOR * basis.scale
+        groups = [(part(slice(-1), -frozen), sizes)]
+        groups += [(g.batch, jnp.full(len(g.target), basis.scale)) for g in constraints]
+
+        def loss(critic: Any, draws: Array) -> Array:
+            def misses(group: tuple[Rows, Array]) -> Array:
+                batch, size = jax.tree.map(lambda leaf: leaf[draws % len(leaf)], group)
+                return jax.vmap(lambda row: row.residual(basis, critic))(batch) / size
+
+            # Beyond a small miss the loss is linear, so that kinks do not outweigh the rest.
+            return jnp.mean(optax.huber_loss(jnp.concatenate([*map(misses, groups)]), delta=_HUBER))
+
+        def descend(state: tuple[Any, Any], draws: Array) -> tuple[tuple[Any, Any], None]:
+            direction, moments = _OPTIMISER.update(jax.grad(loss)(state[0], draws), state[1])
+            critic = jax.tree.map(lambda w, d: w - rate.astype(w.dtype) * d, state[0], direction)
+            return (critic, moments), None
+
+        draws = jax.random.randint(keys[0], (_STEPS, _BATCH), 0, 2**30)
+        critic, moments = jax.lax.scan(descend, (previous, progress.moments), draws)[0]
+
+        ends = rows.points[:: len(rows.target) // len(progress.states), -1]
+        # Paths soon collapse on a slow manifold, and the policy needs the slope across it.
+        jolts = _JOLT * basis.domain.radius[None, :] * jax.random.normal(keys[3], ends.shape)
+        ends = jax.vmap(basis.domain.wrap)(ends + jolts)
+        fresh = jax.vmap(basis.domain.at)(jax.random.uniform(keys[1], ends.shape))
+        astray = jnp.abs(jax.vmap(basis.domain.normalise)(ends)).max(axis=1) > _FARTHEST
+        restart = astray | (jax.random.uniform(keys[2], astray.shape) < _RESTARTS)
+        states = jnp.where(restart[:, None], fresh, ends)
+        return critic, _Progress(states, moments, key, progress.count + 1)

@@ -1,0 +1,70 @@
+"""Adam in the eigenbases of the gradients' covariances, as an optax transformation.
+
+This is SOAP (Vyas et al., 2024). A small network's regression loss is very ill-conditioned, and
+the rotation removes most of that.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+_REFRESH = 64
+_MEMORY = 0.99
+
+
+class _State(NamedTuple):
+    count: Array
+    momentum: Any
+    variance: Any
+    covariances: Any
+    rotations: Any
+
+
+def scale_by_soap() -> optax.GradientTransformation:
+    """Scale updates as SOAP does. Vectors are treated as matrices with one column."""
+
+    def sides(leaf: Array, scale: float) -> tuple[Array, Array]:
+        rows, columns = leaf.reshape(len(leaf), -1).shape
+        return scale * jnp.eye(rows, dtype=leaf.dtype), scale * jnp.eye(columns, dtype=leaf.dtype)
+
+    def init(parameters: Any) -> _State:
+        leaves = jax.tree.leaves(parameters)
+        zeros = [jnp.zeros_like(leaf).reshape(len(leaf), -1) for leaf in leaves]
+        covariances, rotations = ([sides(leaf, scale) for leaf in leaves] for scale in (1e-30, 1))
+        return _State(jnp.array(0), zeros, zeros, covariances, rotations)
+
+    def update(gradients: Any, state: Any, parameters: Any = None) -> tuple[Any, _State]:
+        leaves, structure = jax.tree.flatten(gradients)
+        matrices = [leaf.reshape(len(leaf), -1) for leaf in leaves]
+        count = state.count + 1
+        covariances = optax.tree.update_moment(
+            [(g @ g.T, g.T @ g) for g in matrices], state.covariances, _MEMORY, 1
+        )
+        rotations = jax.lax.cond(
+            (count % _REFRESH == 0) | (count < 8),
+            lambda: jax.tree.map(lambda c: jnp.linalg.eigh(c)[1], covariances),
+            lambda: state.rotations,
+        )
+
+        def rotated(matrices: list[Array]) -> list[Array]:
+            return [
+                left.T @ g @ right for g, (left, right) in zip(matrices, rotations, strict=True)
+            ]
+
+        momentum = optax.tree.update_moment(matrices, state.momentum, 0.9, 1)
+        variance = optax.tree.update_moment(rotated(matrices), state.variance, _MEMORY, 2)
+        unbiased = optax.tree.bias_correction(variance, _MEMORY, count)
+        steps = [
+            (left @ (m / (jnp.sqrt(v) + 1e-15)) @ right.T).reshape(leaf.shape)
+            for m, v, (left, right), leaf in zip(
+                rotated(momentum), unbiased, rotations, leaves, strict=True
+            )
+        ]
+        return jax.tree.unflatten(structure, steps), _State(
+            count, momentum, variance, covariances, rotations
+        )
+
+    return optax.GradientTransformation(init, update)  # type: ignore[arg-type]
