@@ -14,6 +14,7 @@ from jax import Array
 
 from ..arrays import scatter
 from ..bases import Polynomials
+from ..compiler import compiled
 from ..methods.action_dependent import ActionDependent
 from ..methods.base import Method
 from ..problem.box import Box
@@ -108,11 +109,11 @@ def bends(x: np.ndarray, u: np.ndarray, box: Box, usual: Box) -> np.ndarray:
     return np.hstack([powers, (powers[:, :, None] * z[:, None, :]).reshape(len(u), -1)])
 
 
-@jax.jit
+@compiled
 def _features(basis: Polynomials, points: Array) -> Array:
     return jax.vmap(basis.features)(points)
 
 
-@jax.jit
+@compiled
 def _rewards(plant: Plant, states: Array, actions: Array) -> Array:
     return jax.vmap(jax.vmap(plant.reward, (None, 0)), (0, None))(states, actions)

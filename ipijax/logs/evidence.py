@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from ..arrays import chunked_map, opaque, scatter
-from ..automatic.room import with_plan
+from ..compiler import compiled, compiled_with
 from ..core.evaluation import bellman_rows
 from ..fitters.rows import Rows
 from ..methods.base import Method, Policy
@@ -110,6 +110,16 @@ def measure(
     return residuals, _probe(plant, _bare(method), policy, critics, improving)
 
 
+def evenness(plant: Plant, setup: Setup, probes: Probes) -> np.ndarray:
+    """Weights that give each window the same sensor noise, which enters through a quadratic ∇v."""
+    steps, radius, tapers = setup.steps, plant.states.radius, setup.sliding.matrix()
+    slopes = (steps.x[:, 0] - setup.method.plan.goal.state) / radius @ probes.curvatures[0]
+    variances = (
+        tapers @ (steps.dt * (slopes**2 @ (setup.noise / radius) ** 2)) / (tapers @ steps.dt)
+    )
+    return 1 / np.sqrt(0.1 + variances / (variances.mean() + 1e-300))
+
+
 def deviation(replicas: np.ndarray) -> np.ndarray:
     """The jackknife's standard error, for an answer followed by its replicas."""
     return np.sqrt(max(len(replicas) - 2, 1) * np.var(replicas[1:], axis=0))
@@ -165,40 +175,45 @@ def _probe(
     return Probes(values[:, :_POINTS], actions[:, :_POINTS], curvatures, float(resting))
 
 
-@jax.jit
+@compiled
 def _rows(plant: Plant, method: Method, policy: Policy, logged: Window) -> tuple[Rows, Array]:
     """The policy's Bellman equations, and its own reward at each step."""
     plant, method, policy = opaque((plant, method, policy))
-    rewards = chunked_map(lambda x: plant.reward(x, policy(x)), logged.x[:, 0])
+    rewards = chunked_map(lambda x: _reward(plant, method, x, policy(x)), logged.x[:, 0])
     return bellman_rows(plant, method, policy, logged), rewards
 
 
 def _bare(method: Method) -> Method:
     """The method without its logs, so that their length forces no new compilation."""
-    return with_plan(method, logged=None, fitter=None, starts=method.plan.anchors)
+    return method.with_plan(logged=None, fitter=None, starts=method.plan.anchors)
 
 
-@jax.jit
+@compiled
 def _leave_out(method: Method, rows: Rows) -> Array:
     return method.plan.fitter.leave_out(method.basis, rows)
 
 
-@jax.jit
+@compiled
 def _residuals(method: Method, rows: Rows, critics: Array) -> Array:
     return method.plan.fitter.residuals(method.basis, rows, critics)
 
 
-@jax.jit(static_argnames="improving")
+@compiled_with("improving")
 def _answers(
     plant: Plant, method: Method, policy: Policy, critics: Array, points: Array, improving: bool
 ) -> tuple[Array, Array, Array]:
-    seen, acting = plant.seen_by(method.model_free), jax.vmap(policy)(points)
+    seen = plant.seen_by(method.model_free)
 
     def answer(critic: Array) -> tuple[Array, Array]:
+        own = method.policy(method.improve(critic, seen), seen) if improving else policy
+        actions = jax.vmap(own)(points)
         outputs = jax.vmap(method.basis.combine, (None, 0))(critic, points)
-        values = jnp.sum(outputs * jax.vmap(method.readout)(acting, acting), axis=1)
-        if not improving:
-            return values, acting
-        return values, jax.vmap(method.policy(method.improve(critic, seen), seen))(points)
+        return jnp.sum(outputs * jax.vmap(method.readout)(actions, actions), axis=1), actions
 
-    return *jax.lax.map(answer, critics), plant.reward(points[_POINTS], acting[_POINTS])
+    values, actions = jax.lax.map(answer, critics)
+    return values, actions, _reward(plant, method, points[_POINTS], actions[0, _POINTS])
+
+
+def _reward(plant: Plant, method: Method, x: Array, u: Array) -> Array:
+    """Just inside the limits, at which rounding may leave a barrier undefined."""
+    return plant.reward(x, u + 1e-12 * (plant.limit(method.plan.usual.centre) - u))

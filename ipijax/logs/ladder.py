@@ -1,7 +1,7 @@
 """The bases that are tried on logs, simplest first."""
 
 import math
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -15,6 +15,8 @@ _MOST_BUMPS = 400
 
 class NormalisedGaussians(Gaussians):
     """Gaussians divided by their sum, so that they hold a constant and level off outside."""
+
+    accuracy: ClassVar[float] = 1e-3
 
     def _factor(self, axis: int, coordinate: Array) -> Array:
         if not self.domain.periodic[axis]:

@@ -11,6 +11,7 @@ from jax import Array
 
 from ..arrays import chunked_map
 from ..checks import is_transformed
+from ..compiler import compiled
 from ..core.attempt import Attempt
 from ..methods import IAPI, ICPI, IEPI, Method
 from ..methods.base import OffPolicy, Policy
@@ -92,6 +93,6 @@ def _rewarded(plant: Plant, steps: Steps) -> Steps:
     return kept
 
 
-@jax.jit
+@compiled
 def _finite(plant: Plant, x: Array, u: Array) -> Array:
     return jnp.isfinite(chunked_map(jax.vmap(plant.reward), x, u)).all(axis=1)

@@ -12,6 +12,7 @@ from jax import Array
 from ..arrays import scatter
 from ..automatic.memory import require_memory
 from ..bases import Basis, Polynomials
+from ..compiler import compiled
 from ..fitters.instruments import Group, Instruments
 from ..methods import IQPI
 from ..methods.base import Method
@@ -73,7 +74,13 @@ class Setup(NamedTuple):
 
 
 def planned(
-    plant: Plant, method: Method, steps: Steps, rung: Rung, target: Target, trust: np.ndarray
+    plant: Plant,
+    method: Method,
+    steps: Steps,
+    rung: Rung,
+    target: Target,
+    trust: np.ndarray,
+    balance: np.ndarray,
 ) -> Setup:
     """The method with every setting chosen for these steps."""
     box, m, local = plant.states, plant.actions.size, is_local(rung.basis)
@@ -128,7 +135,7 @@ def planned(
         length = min(_rounded(rung.stretch * _window(steps, box, basis, times)), longest)
         method = dataclasses.replace(method, window=np.array(length))
     sliding, padded = slide(steps, float(method.window)), padded_length(len(steps.dt))
-    sliding = sliding._replace(height=trust * sliding.height)
+    sliding = sliding._replace(height=trust * balance * sliding.height)
     chunks, blocks, rows = sliding.chunks(basis.count, padded)
     logged = one_step_windows(steps)
     readouts = np.asarray(_readouts(method, logged))
@@ -207,12 +214,12 @@ def _readout(method: Method, u: Array) -> Array:
     return method.readout(u, method.plan.usual.centre)
 
 
-@jax.jit
+@compiled
 def _readouts(method: Method, logged: Window) -> Array:
     return jax.vmap(lambda u: _readout(method, u.mean(0)))(logged.u) * logged.t[:, 1:]
 
 
-@jax.jit
+@compiled
 def _gram(
     method: Method, fitter: Instruments, logged: Window, x: Array, u: Array
 ) -> tuple[Array, Array, Array]:

@@ -6,7 +6,6 @@ from typing import Any, cast
 
 import numpy as np
 
-from ..automatic.room import with_plan
 from ..core.attempt import Attempt
 from ..core.loop import iterate
 from ..core.rounds import acting_policy
@@ -15,7 +14,7 @@ from ..methods.action_dependent import ActionDependent
 from ..methods.base import Method, Policy
 from ..problem.plant import Plant
 from ..verdict.result import Code
-from .evidence import measure
+from .evidence import Probes, Residuals, evenness, measure
 from .ladder import Rung, is_local, is_quadratic
 from .planning import Setup, planned
 from .steps import Steps
@@ -33,6 +32,8 @@ _FLAT = 0.1
 _SETTLED = 1e-3
 _STRETCHES = (2.0, 4.0, 8.0)
 _REWEIGHTINGS = 2
+# Up to this many features, a second run costs less than compiling the first.
+_CHEAP = 100
 
 
 @dataclasses.dataclass
@@ -72,17 +73,27 @@ class Search:
 
     def attempt(self, method: Method, rung: Rung, rounds: int | None) -> Attempt:
         """One fit. Outliers, such as pushes that were not logged, lose weight."""
-        steps, trust = self.steps if rung.everywhere else self.near, np.ones(())
+        steps = self.steps if rung.everywhere else self.near
+        trust = balance = np.ones(())
         for _ in range(_REWEIGHTINGS + 1):
-            setup = planned(self.plant, method, steps, rung, self.target, trust)
+            setup = planned(self.plant, method, steps, rung, self.target, trust, balance)
             moved = setup.excitation
             hopeless = not (moved.states and moved.actions and moved.determined)
-            attempt, trust = self._run(setup, 1 if hopeless and rounds is None else rounds)
-            verdict = _verdict(attempt)
+            attempt, residuals, probes = self._run(
+                setup, 1 if hopeless and rounds is None else rounds
+            )
+            verdict, trust = _verdict(attempt), residuals.trust
             if hopeless or verdict.exact or not _GOOD < verdict.error < np.inf:
                 break
             if verdict.code == Code.UNCOVERED or _is_distant(attempt):
                 break
+        noisy = verdict.exact and verdict.code == Code.SUCCESS and verdict.error > _PRECISE / 10
+        if noisy and is_quadratic(rung.basis) and attempt.method.basis.count <= _CHEAP:
+            balance = evenness(self.plant, setup, probes)
+            even = self._run(
+                planned(self.plant, method, steps, rung, self.target, setup.trust, balance), rounds
+            )[0]
+            return even if _improves(even, attempt, _LENIENT) and _verdict(even).exact else attempt
         return attempt
 
     def _climb(self, method: Method, rungs: list[Rung], rounds: int | None) -> Attempt:
@@ -139,12 +150,11 @@ class Search:
         fits = not _verdict(resting).residual > 1.25 * _verdict(free).residual
         return resting if fits and _improves(resting, free, _LENIENT) else free
 
-    def _run(self, setup: Setup, rounds: int | None) -> tuple[Attempt, np.ndarray]:
-        """The attempt, and the weight that each window deserves in the light of it."""
+    def _run(self, setup: Setup, rounds: int | None) -> tuple[Attempt, Residuals, Probes]:
         plant, method, initial = self.plant, setup.method, self.policy
         if rounds is not None:
             whole_steps = dataclasses.replace(method.plan.fitter, damping=np.zeros(()))
-            method = with_plan(method, fitter=whole_steps)
+            method = method.with_plan(fitter=whole_steps)
         run = iterate(plant, method, initial, 1 if rounds == 0 else rounds, self.report)
         acting = cast(Either, acting_policy(plant, method, initial, run.evaluated))
         evaluated = acting.first if acting.use_first else acting.second
@@ -154,11 +164,11 @@ class Search:
             verdict: Any = judge(
                 plant, setup, self.target, evidence, rounds is not None or settled, self.tolerance
             )
-        value, trust = method.value(run.critic, evaluated), evidence[0].trust
+        value = method.value(run.critic, evaluated)
         if rounds == 0:
-            return Attempt(method, initial, run.critic, value, initial, verdict, None), trust
+            return Attempt(method, initial, run.critic, value, initial, verdict, None), *evidence
         improved = method.policy(run.weights, plant.seen_by(method.model_free))
-        return Attempt(method, initial, run.critic, value, improved, verdict, run), trust
+        return Attempt(method, initial, run.critic, value, improved, verdict, run), *evidence
 
 
 def _verdict(attempt: Attempt) -> LogVerdict:

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from ..arrays import scatter
+from ..compiler import compiled
 from ..problem.box import Box
 from ..problem.goal import Goal, Units, find_goal
 from ..problem.plant import Plant
@@ -52,7 +53,7 @@ def find_target(plant: Plant, steps: Steps) -> Target:
     return Target(goal, units, not flat.any(), concave, float(peak) if concave else np.inf)
 
 
-@jax.jit
+@compiled
 def _climb(plant: Plant, states: Array, action: Array, reach: Array) -> tuple[Array, ...]:
     n, rewards = states.shape[1], jax.vmap(plant.reward, (0, None))(states, action)
     size = jnp.std(rewards)
