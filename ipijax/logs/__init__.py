@@ -2,6 +2,6 @@
 
 from .learn import default_method, learn
 
-DEFAULT_TOLERANCE = 0.1
+DEFAULT_TOLERANCE = 0.15
 
 __all__ = ["DEFAULT_TOLERANCE", "default_method", "learn"]

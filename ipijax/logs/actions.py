@@ -21,6 +21,8 @@ from ..problem.box import Box
 from ..problem.plant import Plant
 from .steps import Steps
 
+_MOST_TERMS = 32
+
 
 def with_action_basis(plant: Plant, method: Method, affine: bool) -> Method:
     """Leave room for a plant that bends in the action, unless the user chose the basis."""
@@ -95,18 +97,16 @@ def known_part(
     return known, constant, idle, fitted
 
 
-def bends(x: np.ndarray, u: np.ndarray, box: Box, usual: Box) -> np.ndarray:
-    """Terms of second and third order in the action, alone and times each state, at each step."""
-    u, m = usual.normalise(u), usual.size
-    terms = [u[:, i] * u[:, j] for i, j in itertools.combinations_with_replacement(range(m), 2)]
-    powers = np.column_stack([*terms, u**3])
-    if powers.shape[1] * box.size > 24:
-        return powers
-    z = box.normalise(x)
+def action_terms(x: np.ndarray, u: np.ndarray, box: Box, usual: Box) -> list[np.ndarray]:
+    """Terms of first order in the action, and of second and third, times 1 and a few states."""
+    u, z = usual.normalise(u), box.normalise(x)
+    pairs = itertools.combinations_with_replacement(u.T, 2)
+    higher = np.column_stack([*(a * b for a, b in pairs), u**3])
     z = np.hstack(
         [np.where(box.periodic, np.sin(np.pi * z), z), np.cos(np.pi * z[:, box.periodic])]
     )
-    return np.hstack([powers, (powers[:, :, None] * z[:, None, :]).reshape(len(u), -1)])
+    z = np.column_stack([np.ones(len(z)), z])[:, : max(_MOST_TERMS // higher.shape[1], 1)]
+    return [(terms[:, :, None] * z[:, None, :]).reshape(len(u), -1) for terms in (u, higher)]
 
 
 @compiled

@@ -15,12 +15,12 @@ from ..fitters.rows import Rows
 from ..methods.base import Method, Policy
 from ..problem.plant import Plant
 from ..windows.window import Window
-from .actions import bends
+from .actions import action_terms
 from .planning import Setup
 from .scales import thinned
 
 _POINTS = 256
-_MOST_WINDOWS = 2000
+_MOST_WINDOWS = 1000
 _STENCIL = 0.05
 _OUTLIER = 4
 
@@ -87,21 +87,7 @@ def measure(
     swings = tapers @ ((rewards - np.average(rewards, weights=steps.dt)) * steps.dt)
     size = _rms(swings / np.sqrt(setup.trust)) + 1e-300
     trust = _trust(held_out, tapers, rewards, setup)
-    bend, curve = 0.0, 1.0
-    if np.isfinite(held_out).all():
-        tapers = tapers[thinned(len(held_out), _MOST_WINDOWS)]
-        tapers, some = (
-            tapers.multiply(steps.dt[None, :]),
-            held_out[thinned(len(held_out), _MOST_WINDOWS)],
-        )
-        touched = np.unique(tapers.col)
-        tapers, x, u = tapers.tocsc()[:, touched], steps.x[touched, 0], steps.u[touched].mean(1)
-        terms = bends(x, u, plant.states, method.plan.usual)
-        powers = tapers @ _powers(x)
-        curve = _explained(some, powers)
-        # Windows overlap, so each term explains several windows' worth by chance.
-        chance = 4 * len(terms.T) / len(some)
-        bend = _explained(some, np.hstack([powers, tapers @ terms])) - curve - chance
+    bend, curve = _patterns(plant, setup, tapers, held_out)
     # An outlier still counts, by its size and not its square: it may be the basis's fault.
     sizes = [_rms(part / np.sqrt(setup.trust)) / size for part in (held_out, clean, noise)]
     windows = float(np.sum(np.abs(swings)) ** 2 / (swings @ swings + 1e-300))
@@ -126,7 +112,27 @@ def deviation(replicas: np.ndarray) -> np.ndarray:
 
 
 def _rms(values: np.ndarray) -> float:
-    return float(np.sqrt(np.mean(values**2)))
+    return np.sqrt(np.mean(values**2))
+
+
+def _patterns(
+    plant: Plant, setup: Setup, tapers: Any, residuals: np.ndarray
+) -> tuple[float, float]:
+    """The shares of the residuals' variance that follow the action and the state."""
+    if not np.isfinite(residuals).all():
+        return 0.0, 1.0
+    steps, some = setup.steps, thinned(len(residuals), _MOST_WINDOWS)
+    touched = np.unique(tapers[some].indices)
+    tapers, residuals = tapers[some][:, touched], residuals[some]
+    x, u, dt = steps.x[touched, 0], steps.u[touched].mean(1), steps.dt[touched, None]
+    powers = tapers @ (dt * _powers(x))
+    linear, bent = (
+        tapers @ (dt * terms) for terms in action_terms(x, u, plant.states, setup.method.plan.usual)
+    )
+    affine = np.hstack([powers, linear])
+    bend = _explained(residuals, np.hstack([affine, bent])) - _explained(residuals, affine)
+    # Windows overlap, so each term explains several windows' worth by chance.
+    return bend - 4 * bent.shape[1] / len(bent), _explained(residuals, powers)
 
 
 def _explained(residuals: np.ndarray, terms: np.ndarray) -> float:

@@ -1,5 +1,6 @@
 """Whether the logs move the states and the actions enough to tell their effects apart."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from .steps import Steps, wrapped
 _ABOVE_NOISE = 20
 _ROUNDING = 1e-9
 _CELLS = 400
+_APART = 10
 
 
 class Excitation(NamedTuple):
@@ -83,7 +85,9 @@ def excitation(
     )
 
 
-def _above_noise(steps: Steps, box: Box, usual: Box, sliding: Sliding, noise: np.ndarray):  # type: ignore[no-untyped-def]
+def _above_noise(
+    steps: Steps, box: Box, usual: Box, sliding: Sliding, noise: np.ndarray
+) -> Callable[[int], bool]:
     """A test of the first so many entries of (x, u): is each mix of them more than noise?"""
     x = wrapped(steps.x[:, 0] - steps.x[0, 0], box)
     size = np.concatenate([x.std(0), usual.radius]) + 1e-300
@@ -96,17 +100,27 @@ def _above_noise(steps: Steps, box: Box, usual: Box, sliding: Sliding, noise: np
     return lambda count: bool(np.linalg.eigvalsh(excess[:count, :count])[0] > 0)
 
 
-def coverage(steps: Steps, box: Box) -> float:
-    """The share of the box that is near a logged state: within a twentieth of it on two axes."""
-    z = box.normalise(steps.x[thinned(len(steps.dt), 20_000), 0])
-    periodic, radius = np.array(box.periodic), min(2 * _CELLS ** (-1 / max(box.size, 2)), 1.0)
-    z = z[(np.abs(z) < 2).all(axis=1)]
+def coverage(steps: Steps, box: Box, visits: int) -> float:
+    """The share of the box that the logs pass near on so many separate occasions.
+
+    On one or two axes, near is within a twentieth of the box's width.
+    """
+    index = thinned(len(steps.dt), 20_000)
+    z = box.normalise(steps.x[index, 0])
+    index, z = (part[(np.abs(z) < 2).all(axis=1)] for part in (index, z))
     if not len(z):
         return 0.0
-    sizes = np.where(periodic, 2.0, 8.0)
+    sizes, radius = np.where(box.periodic, 2.0, 8.0), min(2 * _CELLS ** (-1 / max(box.size, 2)), 1)
     tree = spatial.KDTree((z + 4) % sizes, boxsize=sizes)
     points = (2 * scatter(512 if box.size < 8 else 64, box.size, seed=5) + 3) % sizes
-    return float(np.mean(tree.query(points, p=np.inf)[0] <= radius))
+    if visits == 1:
+        return float(np.mean(tree.query(points, p=np.inf)[0] <= radius))
+
+    def occasions(near: np.ndarray) -> int:
+        return np.count_nonzero((np.diff(near) > _APART) | (np.diff(steps.run[near]) > 0)) + 1
+
+    found = tree.query_ball_point(points, radius, p=np.inf, return_sorted=True)
+    return float(np.mean([occasions(index[near]) >= visits for near in found]))
 
 
 def reach(steps: Steps, box: Box) -> float:

@@ -62,7 +62,9 @@ class Search:
         """Climb the ladder, and drop an assumption if the outcome speaks against it."""
         best = self._climb(method, rungs, rounds)
         if _verdict(best).bent and isinstance(method, ActionDependent):
-            other = self._climb(method, [rung._replace(affine=False) for rung in rungs], rounds)
+            # A quadratic has no room for terms that bend in the action and vary with the state.
+            richer = [rung for rung in rungs if not is_quadratic(rung.basis)] or rungs
+            other = self._climb(method, [rung._replace(affine=False) for rung in richer], rounds)
             if _improves(other, best) or _verdict(best).misfit > 0.05:
                 best = other
         if rounds is None and _code(best) in (Code.INFINITE_COST, Code.UNSETTLED, Code.NUMERICAL):
@@ -85,7 +87,7 @@ class Search:
             verdict, trust = _verdict(attempt), residuals.trust
             if hopeless or verdict.exact or not _GOOD < verdict.error < np.inf:
                 break
-            if verdict.code == Code.UNCOVERED or _is_distant(attempt):
+            if verdict.code == Code.UNCOVERED or _is_distant(attempt) or is_local(rung.basis):
                 break
         noisy = verdict.exact and verdict.code == Code.SUCCESS and verdict.error > _PRECISE / 10
         if noisy and is_quadratic(rung.basis) and attempt.method.basis.count <= _CHEAP:
@@ -107,7 +109,9 @@ class Search:
             elif _code(best) == Code.SUCCESS and not verdict.misfit < _verdict(best).misfit:
                 break
             if verdict.code == Code.SUCCESS:
-                if verdict.exact or (quadratic and verdict.curve < _FLAT):
+                if verdict.exact or (
+                    verdict.curve < _FLAT if quadratic else verdict.error < _GOOD / 4
+                ):
                     break
             elif quadratic and verdict.exact:
                 break

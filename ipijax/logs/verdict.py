@@ -21,6 +21,8 @@ _NEGLIGIBLE = 1e-3
 _MOST_MISFIT = 0.4
 _MOST_UNCERTAINTY = 0.2
 _LEAST_FREE = 0.05
+# A local basis must see several actions at each place.
+_VISITS = 3
 _BENT = 0.4
 _CURVED = 0.3
 
@@ -38,7 +40,7 @@ class LogVerdict(eqx.Module):
         distant: Whether it comes from fitting steps far from the box with too poor a basis.
         curve: The share of the residual's variance that low powers of the state explain.
         excitation: The least share of an action's variance that the state does not explain.
-        coverage: The share of the box that is near a logged state.
+        coverage: The share of the box that the logs pass near; for a local basis, three times.
         uncertainty: The policy's standard error over the box, as a share of its spread.
     """
 
@@ -93,20 +95,20 @@ def judge(
     doubt = 1.5 if reweighted else 1.0
     bent = method.model_free and not exact and residuals.bend > _BENT and misfit < 0.7
 
-    # A share of the reward that goes unexplained moves the value by about that share of its
-    # spread, and so does the trapezoid rule's error.
+    # A share of the reward that goes unexplained moves the value by up to twice that share of
+    # its spread, and so does the trapezoid rule's error.
     quadrature = np.mean(setup.steps.dt**2) / float(method.time_scale) ** 2 / 12
-    bias = (misfit + quadrature) * np.std(values[0])
+    bias = 2 * (misfit + quadrature) * np.std(values[0])
     span = max(np.ptp(values[0]), 1e-7 * np.abs(values[0]).max(), 1e-300)
     error = np.sqrt(np.mean((doubt * deviation(values)) ** 2) + bias**2) / span
     uncertainty = doubt * _uncertainty(probes.actions, method.plan.usual)
-    covered = coverage(setup.steps, plant.states)
+    covered = coverage(setup.steps, plant.states, _VISITS if is_local(basis) else 1)
     if is_local(basis):
         uncovered = covered < 0.9
     else:
         uncovered = reach(setup.steps, plant.states) < (0.05 if exact else 0.3)
         uncovered |= covered < 0.5 and not exact and not is_quadratic(basis)
-    copied = method.model_free and moved.free < _LEAST_FREE and not exact
+    copied = method.model_free and moved.free < _LEAST_FREE and (is_local(basis) or not exact)
     # Steps far from the box say nothing about it unless the basis fits them too.
     distant = method.plan.everywhere and not exact and misfit > 0.02 and residuals.curve > _CURVED
 
