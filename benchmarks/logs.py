@@ -9,6 +9,7 @@ import multiprocessing
 import resource
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import jax
 import numpy as np
@@ -69,8 +70,8 @@ def rows() -> None:
     print("\nChain at 1% noise")
     print(f"{'rows':>10}{'first call, s':>15}{'second, s':>11}{'peak, GB':>10}")
     for count in (100_000, 1_000_000):
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            first, second, peak = pool.apply(_cost, (count,))
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            first, second, peak = pool.submit(_cost, count).result()
         print(f"{count:>10,}{first:>15.1f}{second:>11.1f}{peak:>10.2f}", flush=True)
 
 

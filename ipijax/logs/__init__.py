@@ -1,7 +1,7 @@
 """Learning from logs: steps, sliding windows, the one loop, and a verdict without a model."""
 
-from .learn import default_method, learn
+from .learn import default_method, learn, sized
 
 DEFAULT_TOLERANCE = 0.15
 
-__all__ = ["DEFAULT_TOLERANCE", "default_method", "learn"]
+__all__ = ["DEFAULT_TOLERANCE", "default_method", "learn", "sized"]

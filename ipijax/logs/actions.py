@@ -7,13 +7,14 @@ takes far fewer weights, and works with inputs that switch between two levels.
 
 import dataclasses
 import itertools
+from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
 from ..arrays import scatter
-from ..bases import Polynomials
+from ..bases import Basis, Polynomials
 from ..compiler import compiled
 from ..methods.action_dependent import ActionDependent
 from ..methods.base import Method
@@ -99,7 +100,7 @@ def known_part(
 
 def action_terms(x: np.ndarray, u: np.ndarray, box: Box, usual: Box) -> list[np.ndarray]:
     """Terms of first order in the action, and of second and third, times 1 and a few states."""
-    u, z = usual.normalise(u), box.normalise(x)
+    u, z = (u - usual.centre) / usual.radius, (x - box.centre) / box.radius
     pairs = itertools.combinations_with_replacement(u.T, 2)
     higher = np.column_stack([*(a * b for a, b in pairs), u**3])
     z = np.hstack(
@@ -110,10 +111,10 @@ def action_terms(x: np.ndarray, u: np.ndarray, box: Box, usual: Box) -> list[np.
 
 
 @compiled
-def _features(basis: Polynomials, points: Array) -> Array:
+def _features(basis: Basis, points: Any) -> Array:
     return jax.vmap(basis.features)(points)
 
 
 @compiled
-def _rewards(plant: Plant, states: Array, actions: Array) -> Array:
+def _rewards(plant: Plant, states: Any, actions: Any) -> Array:
     return jax.vmap(jax.vmap(plant.reward, (None, 0)), (0, None))(states, actions)

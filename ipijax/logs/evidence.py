@@ -69,7 +69,7 @@ def measure(
     """Refit the policy's critic without each block, and try it on that block."""
     method, steps = setup.method, setup.steps
     logged = method.plan.logged
-    rows, rewards = _rows(plant, method, policy, logged)
+    rows, earned = _rows(plant, method, policy, logged)
     replicas = _leave_out(method, rows)
     chunks = method.plan.fitter.chunks
     used = np.nonzero(chunks.height)
@@ -83,7 +83,7 @@ def measure(
     noise = np.nan_to_num(np.asarray(_residuals(method, shaken, critics))[used] - clean)
     del shaken
 
-    tapers, rewards = setup.sliding.matrix(), np.asarray(rewards)[: len(steps.dt)]
+    tapers, rewards = setup.sliding.matrix(), np.asarray(earned)[: len(steps.dt)]
     swings = tapers @ ((rewards - np.average(rewards, weights=steps.dt)) * steps.dt)
     size = _rms(swings / np.sqrt(setup.trust)) + 1e-300
     trust = _trust(held_out, tapers, rewards, setup)
@@ -200,13 +200,13 @@ def _leave_out(method: Method, rows: Rows) -> Array:
 
 
 @compiled
-def _residuals(method: Method, rows: Rows, critics: Array) -> Array:
+def _residuals(method: Method, rows: Rows, critics: Any) -> Array:
     return method.plan.fitter.residuals(method.basis, rows, critics)
 
 
 @compiled_with("improving")
 def _answers(
-    plant: Plant, method: Method, policy: Policy, critics: Array, points: Array, improving: bool
+    plant: Plant, method: Method, policy: Policy, critics: Any, points: Any, improving: bool
 ) -> tuple[Array, Array, Array]:
     seen = plant.seen_by(method.model_free)
 

@@ -106,7 +106,7 @@ def coverage(steps: Steps, box: Box, visits: int) -> float:
     On one or two axes, near is within a twentieth of the box's width.
     """
     index = thinned(len(steps.dt), 20_000)
-    z = box.normalise(steps.x[index, 0])
+    z = (steps.x[index, 0] - box.centre) / box.radius
     index, z = (part[(np.abs(z) < 2).all(axis=1)] for part in (index, z))
     if not len(z):
         return 0.0
@@ -117,7 +117,7 @@ def coverage(steps: Steps, box: Box, visits: int) -> float:
         return float(np.mean(tree.query(points, p=np.inf)[0] <= radius))
 
     def occasions(near: np.ndarray) -> int:
-        return np.count_nonzero((np.diff(near) > _APART) | (np.diff(steps.run[near]) > 0)) + 1
+        return int(np.sum((np.diff(near) > _APART) | (np.diff(steps.run[near]) > 0))) + 1
 
     found = tree.query_ball_point(points, radius, p=np.inf, return_sorted=True)
     return float(np.mean([occasions(index[near]) >= visits for near in found]))

@@ -10,20 +10,35 @@ import numpy as np
 from jax import Array
 
 from ..arrays import chunked_map
+from ..bases.network import Network
 from ..checks import is_transformed
 from ..compiler import compiled
 from ..core.attempt import Attempt
 from ..methods import IAPI, ICPI, IEPI, Method
 from ..methods.base import OffPolicy, Policy
+from ..problem.box import Box
 from ..problem.plant import Plant
+from ..problem.problem import Problem
 from ..report import numbers
 from ..verdict.result import MESSAGES, Code
+from ..windows.episode import Episode
 from .ladder import ladder
 from .planning import LoggedPlan
 from .search import Search
 from .sliding import padded_length
 from .steps import Steps, near, read_steps
 from .target import find_target
+
+
+def sized(problem: Problem, data: Any) -> Problem:
+    """The problem with as many actions as the logs have, if nothing in it gives their number."""
+    first = next(iter(data), None) if isinstance(data, list | tuple) else data
+    if not isinstance(problem, Problem) or not isinstance(first, Episode):
+        return problem
+    penalty = jax.tree.leaves(getattr(problem.reward, "penalty", None))
+    if problem.dynamics is not None or problem.actions is not None or any(map(np.ndim, penalty)):
+        return problem
+    return dataclasses.replace(problem, actions=Box(np.full(first.u.shape[1], -np.inf), np.inf))
 
 
 def default_method(plant: Plant) -> Method:
@@ -57,7 +72,8 @@ def learn(
         if not rounds or method.basis is not None:
             return search.best(method, rungs, rounds)
         method = search.best(method, rungs, None).method
-    return search.attempt(method, method.plan.rung(method), rounds)
+    rung = method.plan.rung(method)
+    return search.attempt(method, rung._replace(rests=rung.rests and rounds != 0), rounds)
 
 
 def _refuse(plant: Plant, method: Method, rest: Any) -> None:
@@ -71,6 +87,11 @@ def _refuse(plant: Plant, method: Method, rest: Any) -> None:
             f"{method.name} is on-policy: it needs fresh paths of each policy, which logged data "
             "cannot give. Use an off-policy method: ICPI, IAPI or IQPI, which need no model, or "
             "IEPI if the coupling is known."
+        )
+    if isinstance(method.basis, Network):
+        raise ValueError(
+            "Learning from logs needs a basis that is linear in its weights, which a Network is "
+            "not. Give Polynomials, Gaussians, Splines or Features, or leave the basis out."
         )
     if plant.coupling is None and not method.model_free:
         raise ValueError(
@@ -94,5 +115,5 @@ def _rewarded(plant: Plant, steps: Steps) -> Steps:
 
 
 @compiled
-def _finite(plant: Plant, x: Array, u: Array) -> Array:
+def _finite(plant: Plant, x: Any, u: Any) -> Array:
     return jnp.isfinite(chunked_map(jax.vmap(plant.reward), x, u)).all(axis=1)

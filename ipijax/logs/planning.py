@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -56,9 +55,10 @@ class LoggedPlan(Plan):
 
     def describe(self, window: Array) -> str:
         assert isinstance(self.fitter, Instruments)
+        count = np.count_nonzero(self.fitter.chunks.height)
         return (
-            f"{np.count_nonzero(self.fitter.chunks.height):,} of length {float(window):.3g} sliding "
-            f"over {int(self.steps):,} logged steps, fitted by instrumental variables"
+            f"{count:,} of length {float(window):.3g} sliding over {int(self.steps):,} logged "
+            "steps, fitted by instrumental variables"
         )
 
 
@@ -173,7 +173,7 @@ def one_step_windows(steps: Steps) -> Window:
     """Each step as a window under the trapezoid rule, padded with steps that no taper covers."""
     index = np.arange(padded_length(len(steps.dt))) % len(steps.dt)
     dt = steps.dt[index, None]
-    return Window(dt * [0.0, 1.0], steps.x[index], steps.u[index], dt * [0.5, 0.5])
+    return Window._make([dt * [0.0, 1.0], steps.x[index], steps.u[index], dt * [0.5, 0.5]])
 
 
 def _rounded(value: float) -> float:

@@ -74,28 +74,35 @@ class Search:
         return best
 
     def attempt(self, method: Method, rung: Rung, rounds: int | None) -> Attempt:
-        """One fit. Outliers, such as pushes that were not logged, lose weight."""
-        steps = self.steps if rung.everywhere else self.near
-        trust = balance = np.ones(())
-        for _ in range(_REWEIGHTINGS + 1):
-            setup = planned(self.plant, method, steps, rung, self.target, trust, balance)
-            moved = setup.excitation
-            hopeless = not (moved.states and moved.actions and moved.determined)
-            attempt, residuals, probes = self._run(
-                setup, 1 if hopeless and rounds is None else rounds
-            )
-            verdict, trust = _verdict(attempt), residuals.trust
-            if hopeless or verdict.exact or not _GOOD < verdict.error < np.inf:
+        """One fit, repeated with the weights that its residuals call for."""
+        steps, same = self.steps if rung.everywhere else self.near, np.ones(())
+
+        def plan(trust: np.ndarray, balance: np.ndarray) -> Setup:
+            return planned(self.plant, method, steps, rung, self.target, trust, balance)
+
+        setup = plan(same, same)
+        moved = setup.excitation
+        if not (moved.states and moved.actions and moved.determined):
+            return self._run(setup, 1 if rounds is None else rounds)[0]
+        attempt, residuals, probes = self._run(setup, rounds)
+        verdict = _verdict(attempt)
+        if verdict.exact:
+            noisy = verdict.code == Code.SUCCESS and verdict.error > _PRECISE / 10
+            if not (noisy and is_quadratic(rung.basis) and setup.method.basis.count <= _CHEAP):
+                return attempt
+            even = self._run(plan(same, evenness(self.plant, setup, probes)), rounds)[0]
+            return even if _verdict(even).exact and _improves(even, attempt, _LENIENT) else attempt
+        # Outliers, such as pushes that were not logged, lose weight. A local basis is excepted:
+        # it would give up the places that it fits worst.
+        for _round in range(0 if is_local(rung.basis) else _REWEIGHTINGS):
+            verdict = _verdict(attempt)
+            if (
+                not _GOOD < verdict.error < np.inf
+                or verdict.code == Code.UNCOVERED
+                or verdict.distant
+            ):
                 break
-            if verdict.code == Code.UNCOVERED or _is_distant(attempt) or is_local(rung.basis):
-                break
-        noisy = verdict.exact and verdict.code == Code.SUCCESS and verdict.error > _PRECISE / 10
-        if noisy and is_quadratic(rung.basis) and attempt.method.basis.count <= _CHEAP:
-            balance = evenness(self.plant, setup, probes)
-            even = self._run(
-                planned(self.plant, method, steps, rung, self.target, setup.trust, balance), rounds
-            )[0]
-            return even if _improves(even, attempt, _LENIENT) and _verdict(even).exact else attempt
+            attempt, residuals, _ = self._run(plan(residuals.trust, same), rounds)
         return attempt
 
     def _climb(self, method: Method, rungs: list[Rung], rounds: int | None) -> Attempt:
@@ -113,9 +120,12 @@ class Search:
                     verdict.curve < _FLAT if quadratic else verdict.error < _GOOD / 4
                 ):
                     break
-            elif quadratic and verdict.exact:
-                break
-            elif verdict.code in (Code.UNEXCITED, Code.TOO_LITTLE_DATA) and not rung.everywhere:
+            elif (
+                quadratic
+                and verdict.exact
+                or verdict.code in (Code.UNEXCITED, Code.TOO_LITTLE_DATA)
+                and not rung.everywhere
+            ):
                 break
         assert best is not None
         return best
@@ -162,7 +172,7 @@ class Search:
         run = iterate(plant, method, initial, 1 if rounds == 0 else rounds, self.report)
         acting = cast(Either, acting_policy(plant, method, initial, run.evaluated))
         evaluated = acting.first if acting.use_first else acting.second
-        settled = run.changes[-1] < _SETTLED and run.count < method.plan.rounds
+        settled = bool(run.changes[-1] < _SETTLED and run.count < method.plan.rounds)
         with np.errstate(all="ignore"):
             evidence = measure(plant, setup, evaluated, run.critic, rounds != 0)
             verdict: Any = judge(

@@ -1,6 +1,6 @@
 """Where the reward peaks, which without a model is all that is known of the goal."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -47,14 +47,14 @@ def find_target(plant: Plant, steps: Steps) -> Target:
     concave = bool(goal.found and np.all((bends < 0) | flat) and peak >= best - 1e-9 * units.reward)
     if goal.found and flat.any() and plant.discount_rate == 0:
         scale = np.concatenate([box.radius, usual.radius])
-        point = np.concatenate([goal.state, goal.action])
-        point = _rest_point(steps, box, point, scale[:, None] * directions[:, flat])
+        peak_point = np.concatenate([goal.state, goal.action])
+        point = _rest_point(steps, box, peak_point, scale[:, None] * directions[:, flat])
         goal = Goal(point[:n], point[n:], goal.found)
     return Target(goal, units, not flat.any(), concave, float(peak) if concave else np.inf)
 
 
 @compiled
-def _climb(plant: Plant, states: Array, action: Array, reach: Array) -> tuple[Array, ...]:
+def _climb(plant: Plant, states: Any, action: Any, reach: Any) -> Any:
     n, rewards = states.shape[1], jax.vmap(plant.reward, (0, None))(states, action)
     size = jnp.std(rewards)
     units = Units(jnp.ones(()), reach, jnp.where(size > 0, size, 1.0))
@@ -65,10 +65,10 @@ def _climb(plant: Plant, states: Array, action: Array, reach: Array) -> tuple[Ar
         return plant.reward(goal.state + (scale * z)[:n], goal.action + (scale * z)[n:])
 
     origin = jnp.zeros(len(scale))
-    return goal, units, jax.hessian(reward)(origin), reward(origin), rewards.max()  # type: ignore[return-value]
+    return goal, units, jax.hessian(reward)(origin), reward(origin), rewards.max()
 
 
-def _rest_point(steps: Steps, box: Box, point: np.ndarray, ridge: np.ndarray) -> np.ndarray:
+def _rest_point(steps: Steps, box: Box, point: np.ndarray, ridge: np.ndarray) -> Any:
     """Along the reward's ridge, the point at which the logged motion is slowest."""
     n = box.size
     tapers = slide(steps, time_scales(steps, box, np.zeros(n)).min() / 2).matrix()
