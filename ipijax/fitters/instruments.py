@@ -17,10 +17,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.scipy.linalg import lu_factor, lu_solve
 
 from ..arrays import chunked_map
 from ..bases import Basis
 from .rows import Equations, Fitter, Rows
+
+_SHIFT = 1e-13
 
 #: Outputs, and the features that are fitted for each of them.
 Group = tuple[tuple[int, ...], tuple[int, ...]]
@@ -192,14 +195,19 @@ class Instruments(Fitter):
         level = self.constant[features] * (outputs == 0)
         level /= jnp.linalg.norm(level) + 1e-300
         penalty = self.ridge * (jnp.eye(len(scale)) - jnp.outer(level, level))
-        normal = normal * jnp.outer(scale, scale) + penalty + 1e-18 * jnp.eye(len(scale))
+        normal = normal * jnp.outer(scale, scale) + penalty
 
         pins = self.pins[:, features, outputs] * scale[None, :]
         norms = jnp.linalg.norm(pins, axis=1)
         share = jnp.where(norms > 0, 1 / norms, 0)
         pins, offsets = share[:, None] * pins, share * jnp.tensordot(self.pins, self.known, 2)
-        system = jnp.block([[normal, pins.T], [pins, -1e-14 * jnp.eye(len(pins))]])
-        solution = jnp.linalg.solve(system, jnp.concatenate([scale * right, -offsets]))
+        system = jnp.block([[normal, pins.T], [pins, jnp.zeros((len(pins),) * 2)]])
+        right = jnp.concatenate([scale * right, -offsets])
+        # The shift lets features and pins be dependent; a step of refinement takes out its bias.
+        shift = _SHIFT * np.repeat([1.0, -1.0], [len(scale), len(pins)])
+        factor = lu_factor(system + jnp.diag(shift))
+        solution = lu_solve(factor, right)
+        solution += lu_solve(factor, right - system @ solution)
         return jnp.asarray(self.known).at[features, outputs].add(scale * solution[: len(scale)])
 
     def _constrain(self, basis: Basis, critic: Array, rows: Rows) -> Array:
