@@ -1,7 +1,8 @@
 """Optimal feedback control in continuous time, by Lee and Sutton's integral policy iterations."""
 
-from . import paper, systems
+from . import paper, plot, systems
 from .bases import Basis, Features, Gaussians, Network, Polynomials, Splines
+from .compare import compare
 from .files.export import export_policy
 from .files.read_log import read_log
 from .files.store import load, save
@@ -11,8 +12,10 @@ from .problem.penalties import QuadraticPenalty, SaturatingPenalty
 from .problem.problem import Problem
 from .problem.structure import ControlAffine, Decomposed, Separable
 from .rollout import Rollout, rollout
+from .sensitivity import Sensitivity, sensitivity
 from .solution import Evaluation, Solution
 from .solve import evaluate, solve
+from .sweep import sweep
 from .systems import lqr_problem
 from .verdict.result import Code, SolveError
 from .windows.behaviour import Held, Probing
@@ -42,18 +45,23 @@ __all__ = [
     "QuadraticPenalty",
     "Rollout",
     "SaturatingPenalty",
+    "Sensitivity",
     "Separable",
     "Solution",
     "SolveError",
     "Splines",
+    "compare",
     "evaluate",
     "export_policy",
     "load",
     "lqr_problem",
     "paper",
+    "plot",
     "read_log",
     "rollout",
     "save",
+    "sensitivity",
     "solve",
+    "sweep",
     "systems",
 ]

@@ -9,6 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
+
+from .devices import spread_vmap
 
 CHUNK = 4096
 
@@ -62,12 +65,15 @@ def in_chunks(tree: Any, chunk: int) -> tuple[Any, np.ndarray]:
     return jax.tree.map(fold, tree), (np.arange(chunks * size) < rows).reshape(chunks, size)
 
 
-def chunked_map(function: Callable[..., Any], *inputs: Any, chunk: int = CHUNK) -> Any:
-    """``vmap`` whose intermediate results take memory for one chunk only."""
-    rows = len(jax.tree.leaves(inputs)[0])
+def chunked_map(
+    function: Callable[..., Any], *inputs: Any, chunk: int = CHUNK, mesh: Mesh | None = None
+) -> Any:
+    """``vmap`` whose intermediate results take memory for one chunk on each device only."""
+    rows, mapped = len(jax.tree.leaves(inputs)[0]), spread_vmap(function, mesh)
+    chunk *= mesh.size if mesh else 1
     if rows <= chunk:
-        return jax.vmap(function)(*inputs)
-    out = jax.lax.map(lambda part: jax.vmap(function)(*part), in_chunks(inputs, chunk)[0])
+        return mapped(*inputs)
+    out = jax.lax.map(lambda part: mapped(*part), in_chunks(inputs, chunk)[0])
     return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:rows], out)
 
 

@@ -15,6 +15,7 @@ from .function import StateFunction
 from .improvement.policies import Either
 from .methods.base import Method, Policy
 from .methods.plan import Weights
+from .problem.box import Box
 from .problem.plant import Plant
 from .report import report
 from .verdict.judge import Verdict
@@ -76,12 +77,14 @@ class Answer(eqx.Module):
         method: The method, with every automatic choice filled in. Pass it back under a transform.
         verdict: The evidence in full.
         tolerance: The error that counts as a success.
+        states: The problem's box.
     """
 
     value: StateFunction
     method: Method
     verdict: Verdict
     tolerance: Array
+    states: Box
 
     @property
     def success(self) -> Array:

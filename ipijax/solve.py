@@ -1,5 +1,6 @@
 """The entry points: `solve` and `evaluate`."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
 from . import logs
 from .automatic.planning import planned
@@ -29,7 +31,8 @@ from .solution import Answer, Evaluation, History, Solution
 from .verdict.faults import inspect
 from .verdict.result import MESSAGES, Code, SolveError
 
-DEFAULT_TOLERANCE = 1e-2
+# Past three states no grid is affordable, and the kinks of a value cannot be resolved as finely.
+_TOLERANCE, _TOLERANCE_PAST_THREE_STATES = 0.01, 0.03
 
 _A = TypeVar("_A", bound=Answer)
 
@@ -44,6 +47,7 @@ def solve(
     tolerance: float | None = None,
     throw: bool = True,
     budget: float = 1.0,
+    mesh: Mesh | None = None,
 ) -> Solution:
     """Find the policy that maximises ∫ exp(−discount_rate·t) R dt from every state of the box.
 
@@ -55,17 +59,19 @@ def solve(
             not be admissible, unless ``iterations`` is given.
         data: A list of `Episode` to learn from in place of a model.
         iterations: Make exactly this many rounds from the initial policy.
-        tolerance: The greatest ``error`` that counts as a success: 0.01 by default, and none for a
-            recipe (``iterations`` or `ipijax.paper.method`).
+        tolerance: The greatest ``error`` that counts as a success. By default 0.01, or 0.03 past
+            three states; a recipe (``iterations`` or `ipijax.paper.method`) has none.
         throw: Whether a failure raises `SolveError`, or returns with ``success`` false.
         budget: Multiplies the size of the largest basis that refinement may try.
+        mesh: Devices, on one host or several, to divide the windows among.
     """
     rounds = None if iterations is None else as_count(iterations, "iterations")
     require_positive(budget, "budget")
-    plant, method = _prepare(problem, method, data)
+    plant, method = _prepare(problem, method, data, mesh)
     initial = trace_policy(initial_policy, plant)
-    default = DEFAULT_TOLERANCE if data is None else logs.DEFAULT_TOLERANCE
-    limit = _tolerance(tolerance, np.inf if method.recipe or rounds else default)
+    limit = _tolerance(
+        tolerance, np.inf if method.recipe or rounds else _default_tolerance(plant, data)
+    )
     with progress_bar(method.name, rounds) as bar:
 
         def run(method: Method) -> Attempt:
@@ -87,6 +93,7 @@ def evaluate(
     tolerance: float | None = None,
     throw: bool = True,
     budget: float = 1.0,
+    mesh: Mesh | None = None,
 ) -> Evaluation:
     """Find the return ∫ exp(−discount_rate·t) R dt of ``policy(x)`` from every state of the box.
 
@@ -95,10 +102,9 @@ def evaluate(
     if policy is None:
         raise TypeError("evaluate needs a policy: a function from a state to an action.")
     require_positive(budget, "budget")
-    plant, method = _prepare(problem, method, data)
+    plant, method = _prepare(problem, method, data, mesh)
     traced = trace_policy(policy, plant)
-    default = DEFAULT_TOLERANCE if data is None else logs.DEFAULT_TOLERANCE
-    limit = _tolerance(tolerance, np.inf if method.recipe else default)
+    limit = _tolerance(tolerance, np.inf if method.recipe else _default_tolerance(plant, data))
 
     def run(method: Method) -> Attempt:
         return attempt_evaluation(plant, method, traced, limit)
@@ -113,10 +119,14 @@ def evaluate(
         for name, f in attempt.method.extras(attempt.critic).items()
     }
     value = StateFunction(_guarded(valid, attempt.value), n)
-    return _checked(Evaluation(value, attempt.method, attempt.verdict, limit, functions), throw)
+    return _checked(
+        Evaluation(value, attempt.method, attempt.verdict, limit, plant.states, functions), throw
+    )
 
 
-def _prepare(problem: Problem, method: Method | None, data: Any) -> tuple[Plant, Method]:
+def _prepare(
+    problem: Problem, method: Method | None, data: Any, mesh: Mesh | None
+) -> tuple[Plant, Method]:
     plant = trace_problem(problem)
     if method is None:
         method = IPI() if data is None else logs.default_method(plant)
@@ -135,7 +145,13 @@ def _prepare(problem: Problem, method: Method | None, data: Any) -> tuple[Plant,
             "This method was planned for a problem with boxes of another shape. Pass "
             f"{method.name}() to have it planned for this one."
         )
-    return plant, method.bind(plant)
+    return plant, dataclasses.replace(method, mesh=mesh).bind(plant)
+
+
+def _default_tolerance(plant: Plant, data: Any) -> float:
+    if data is not None:
+        return logs.DEFAULT_TOLERANCE
+    return _TOLERANCE if plant.states.size <= 3 else _TOLERANCE_PAST_THREE_STATES
 
 
 def _tolerance(tolerance: float | None, default: float) -> Any:
@@ -177,7 +193,7 @@ def _answer(
     _refuse_faults(plant, method, scales.usual)
     if method.recipe or (rounds and method.basis is not None):
         return run(planned(plant, method, scales, plant.states))
-    aim = float(tolerance) if tolerance < np.inf else DEFAULT_TOLERANCE
+    aim = float(tolerance) if tolerance < np.inf else _default_tolerance(plant, None)
     found = Search(plant, method, scales, policy, rounds != 0, aim, budget, report).run()
     return found if aim == tolerance and not rounds else run(found.method)
 
@@ -212,6 +228,7 @@ def _solution(plant: Plant, attempt: Attempt, tolerance: Any, rounds: int | None
         method=method,
         verdict=attempt.verdict,
         tolerance=tolerance,
+        states=plant.states,
         policy=StateFunction(_guarded(valid & run.differentiable, attempt.policy), n),
         iterations=run.count,
         history=_guarded(valid & run.differentiable, history),

@@ -12,7 +12,7 @@ _CHEAP_WEIGHTS = 600
 _MOST_WEIGHTS = 2000
 _MOST_KNOTS = 70_000
 _DEGREES = {1: (2, 8, 16), 2: (2, 6, 14), 3: (2, 4, 8, 12)}
-_SPLINE_SIZES = {1: (256, 2048), 2: (64, 128, 256, 512, 1024), 3: (24, 40, 64, 96)}
+_SPLINE_SIZES = {1: (256, 1024), 2: (64, 128, 256, 512, 1024), 3: (24, 40, 64, 96)}
 
 
 class Rung(NamedTuple):
@@ -35,13 +35,14 @@ def families(
     if method.basis is not None:
         return [[Rung(method.basis, 0.0)]]
     n, aim = box.size, min(tolerance / 10, 1e-6)
+    fair = min(tolerance / 2, 1e-3)
     degrees = method.action_degrees(actions)
 
     def weights(degree: int) -> int:
         return sum(Polynomials(max(degree - d, 0)).place(box).count for d in degrees)
 
     smooth = [
-        Rung(Polynomials(degree), aim if weights(degree) <= _CHEAP_WEIGHTS else tolerance / 2)
+        Rung(Polynomials(degree), aim if weights(degree) <= _CHEAP_WEIGHTS else fair)
         for degree in _DEGREES.get(n, (2, 4, 6, 8))
         if degree == 2 or weights(degree) <= _MOST_WEIGHTS * budget
     ]

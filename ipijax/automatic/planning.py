@@ -27,7 +27,7 @@ from .survey import Survey
 _SHORT_WINDOW = 0.02
 _LONG_WINDOWS = {Collocation: 0.4, Descent: 0.8}
 _STRIDE = 0.1
-_LEARNING_RATE = 3e-3
+_LEARNING_RATE = 6e-3
 _STIFF_RATIO = 200
 _DESCENT_SAMPLES = 2048
 

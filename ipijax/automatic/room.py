@@ -45,7 +45,7 @@ def along_paths(plant: Plant, method: Method, attempt: Attempt) -> Method:
     count, visited = len(starts.states), np.zeros((0, plant.states.size))
     for seed in range(4, 4 + _MOST_BATCHES):
         if len(visited) < count:
-            paths = jax.device_get(closed_loop(plant, attempt.method, attempt.policy, seed))
+            paths = jax.device_get(closed_loop(plant, attempt.method, attempt.policy, seed=seed))
             states = paths.states[1:][relevant(plant, attempt.method, paths)[1:]]
             inside = (np.abs(method.plan.domain.normalise(states)) <= 1) | plant.states.periodic
             visited = np.vstack([visited, states[inside.all(axis=1)]])

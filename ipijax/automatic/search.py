@@ -67,8 +67,13 @@ class Search:
                     return hopeless
                 best = _better(best, attempt)
                 errors.append(_error(attempt))
+                if position and not _admissible(best):
+                    break
                 # A family is left when it stalls, though one coarse step may gain little.
-                if len(errors) > 1 and not errors[-1] < errors[-2] / (3 if len(errors) > 2 else 1):
+                # Action-dependent critics need more degrees before they hold any policy at all.
+                patient = self.method.model_free and not _admissible(best)
+                gained = len(errors) < 2 or errors[-1] < errors[-2] / (3 if len(errors) > 2 else 1)
+                if not (gained or patient):
                     break
         assert best is not None
         return best

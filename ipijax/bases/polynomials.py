@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -13,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from ..checks import as_count
+from ..compiler import total
 from .base import Basis
 
 # A feature is a product of one-axis factors, listed as (axis, order) with the order above zero.
@@ -49,9 +49,8 @@ class Polynomials(Basis):
         # The gradient is a polynomial of lower degree, whose weights are a sparse map of these.
         periodic = self.domain.periodic
         lower = max(self.degree - (not any(periodic)), 0)
-        source, target, axis, factor = _derivative(periodic, self.degree)
-        table = jnp.zeros((len(_terms(periodic, lower)), len(periodic)))
-        table = table.at[target, axis].add(factor * weights[source, 0])
+        source, factor = _derivative(periodic, self.degree, lower)
+        table = total(factor * weights[:, 0][source])
         return self._products(x, lower) @ table / self.domain.radius
 
     def active(self, action_degrees: tuple[int, ...]) -> np.ndarray | None:
@@ -74,8 +73,8 @@ class Polynomials(Basis):
 @functools.cache
 def _terms(periodic: tuple[bool, ...], degree: int) -> tuple[_Term, ...]:
     terms: list[_Term] = []
-    for total in range(degree + 1):
-        for axes in itertools.combinations_with_replacement(range(len(periodic)), total):
+    for order in range(degree + 1):
+        for axes in itertools.combinations_with_replacement(range(len(periodic)), order):
             orders = [
                 [(axis, k), (axis, -k)] if periodic[axis] else [(axis, k)]
                 for axis, k in Counter(axes).items()
@@ -96,17 +95,17 @@ def _indices(periodic: tuple[bool, ...], degree: int) -> np.ndarray:
 
 
 @functools.cache
-def _derivative(periodic: tuple[bool, ...], degree: int) -> tuple[np.ndarray, ...]:
-    """Entries (source, target, axis, factor): ∂φ_source/∂z_axis contains factor·φ_target."""
+def _derivative(
+    periodic: tuple[bool, ...], degree: int, lower: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Arrays such that ∂φ_source[:, j, axis]/∂z_axis contains factor[:, j, axis]·φ_j."""
     place = {term: index for index, term in enumerate(_terms(periodic, degree))}
-
-    def entries() -> Iterator[tuple[int, int, int, float]]:
-        for term, source in place.items():
-            for at, (axis, k) in enumerate(term):
-                legendre = [(j, 2.0 * j + 1) for j in range(k - 1, -1, -2)]
-                for j, factor in [(-k, -np.pi * k)] if periodic[axis] else legendre:
-                    target = (*term[:at], *([(axis, j)] if j else []), *term[at + 1 :])
-                    yield source, place[target], axis, factor
-
-    table = np.array(list(entries())).reshape(-1, 4).T
-    return (*table[:3].astype(np.int32), table[3])
+    shape = (degree // 2 + 1, len(_terms(periodic, lower)), len(periodic))
+    source, factor = np.zeros(shape, np.int32), np.zeros(shape)
+    for term, index in place.items():
+        for at, (axis, k) in enumerate(term):
+            legendre = [(j, 2.0 * j + 1) for j in range(k - 1, -1, -2)]
+            for slot, (j, size) in enumerate([(-k, -np.pi * k)] if periodic[axis] else legendre):
+                target = place[(*term[:at], *([(axis, j)] if j else []), *term[at + 1 :])]
+                source[slot, target, axis], factor[slot, target, axis] = index, size
+    return source, factor

@@ -12,7 +12,7 @@ from ..compiler import compiled
 from ..improvement.policies import Either
 from ..methods.base import Method, Policy
 from ..problem.plant import Plant
-from ..verdict.judge import Verdict, closed_loop, judge
+from ..verdict.judge import ROUGH, Verdict, closed_loop, judge
 from .derivatives import SimulatedSlopes
 from .evaluation import behaviour_windows, fit_critic
 from .loop import Run, iterate, iterate_traced
@@ -85,8 +85,15 @@ def _differentiable(plant: Plant, method: Method, value: Any, policy: Policy) ->
 def _judged(
     plant: Plant, method: Method, value: Any, policy: Policy, tolerance: Array, optimal: bool
 ) -> Verdict:
-    paths = closed_loop(plant, method, policy)
-    return judge(plant, method.with_plan(start=None), value, policy, paths, tolerance, optimal)
+    def at(accuracy: float) -> Verdict:
+        paths = closed_loop(plant, method, policy, accuracy)
+        return judge(plant, method.with_plan(start=None), value, policy, paths, tolerance, optimal)
+
+    if method.basis.accuracy < ROUGH and not is_transformed((plant, method, policy, tolerance)):
+        rough = at(ROUGH)
+        if rough.error > 100 * ROUGH:  # Finer simulation would show nothing new.
+            return rough
+    return at(method.basis.accuracy)
 
 
 @compiled

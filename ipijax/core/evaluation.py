@@ -31,7 +31,7 @@ def behaviour_windows(plant: Plant, method: Method) -> Window | None:
         return simulate(plant, act, x, method.window, method.stepping)
 
     starts = jnp.repeat(states, actions.shape[1], axis=0)
-    return chunked_map(window, starts, actions.reshape(len(starts), -1))
+    return chunked_map(window, starts, actions.reshape(len(starts), -1), mesh=method.mesh)
 
 
 def bellman_rows(
@@ -55,10 +55,14 @@ def bellman_rows(
             window = simulate(plant, lambda t, x: policy(x), x, duration, method.stepping)
         return _usable(method.row(window, policy, seen))
 
+    def off_policy(window: Window) -> Rows:
+        return _usable(method.row(window, policy, seen))
+
     if windows is None:
-        rows = chunked_map(on_policy, method.plan.starts.states if starts is None else starts)
+        starts = method.plan.starts.states if starts is None else starts
+        rows = chunked_map(on_policy, starts, mesh=method.mesh)
     else:
-        rows = chunked_map(lambda window: _usable(method.row(window, policy, seen)), windows)
+        rows = chunked_map(off_policy, windows, mesh=method.mesh)
     return dataclasses.replace(rows, grid=method.plan.starts.grid)
 
 
@@ -73,7 +77,7 @@ def equations(plant: Plant, method: Method, policy: Policy, rows: Rows) -> Equat
     """The rows, with the method's constraints and the boundary condition."""
     degrees = method.action_degrees(plant.actions.size)
     boundary = _boundary(plant, method, len(rows.target))
-    return Equations(rows, method.constraints(policy), boundary, degrees)
+    return Equations(rows, method.constraints(policy), boundary, degrees, method.mesh)
 
 
 def fit_critic(

@@ -12,8 +12,8 @@ from ..bases import Network
 from .rows import Equations, Fitter, Rows
 from .soap import scale_by_soap
 
-_STEPS = 32
-_BATCH = 256
+_STEPS = 16
+_BATCH = 512
 _RESTARTS = 0.3
 _FARTHEST = 3.0  # Half-widths of the domain.
 _OPTIMISER = scale_by_soap()

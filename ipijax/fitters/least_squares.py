@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy.linalg import cho_solve
+from jax.sharding import Mesh
 
 from ..arrays import chunked_map, in_chunks, opaque
 from ..bases import Basis
+from ..devices import gathered, spread
 from .rows import Equations, Fitter, Rows
 
 # A Gram matrix resolves no ridge below this; smaller ones need QR, which suits few unknowns.
@@ -38,11 +40,17 @@ class LeastSquares(Fitter):
     def fit(self, basis: Basis, equations: Equations, previous: Any, viscosity: Array) -> Array:
         groups = (equations.bellman, *equations.constraints)
         mask = basis.active(equations.action_degrees)
-        system = _System(basis, groups, equations.boundary, _Unknowns(previous.shape, mask))
+        system = _System(
+            basis, groups, equations.boundary, _Unknowns(previous.shape, mask), equations.mesh
+        )
         fixed = jax.lax.stop_gradient(system)
         by_qr = self.ridge < _LEAST_GRAM_RIDGE and system.unknowns.count <= _MOST_QR_UNKNOWNS
         solution = fixed.by_qr(self.ridge) if by_qr else fixed.by_gram(self.ridge, self.structured)
-        return system.unknowns.unpack(_differentiable(not by_qr, system, *solution))
+        vector = _differentiable(not by_qr, system, *solution)
+        vector = jax.lax.cond(
+            system.is_pinned, lambda *a: system.pinned(*a), lambda w, _: w, vector, solution[1]
+        )
+        return system.unknowns.unpack(vector)
 
 
 class _Unknowns:
@@ -67,20 +75,35 @@ class _System(eqx.Module):
     groups: tuple[Rows, ...]
     boundary: Rows
     unknowns: _Unknowns = eqx.field(static=True)
+    mesh: Mesh | None = eqx.field(static=True)
+
+    @property
+    def is_pinned(self) -> Array:
+        return jnp.any(self.boundary.weights != 0)
+
+    def pinned(self, vector: Array, factor: Array) -> Array:
+        """The least costly change that meets the boundary rows exactly.
+
+        Without a discount, the slightest offset of the equilibrium has infinite cost.
+        """
+        design = self._design(self.boundary)
+        moves = jax.lax.stop_gradient(cho_solve((factor, True), design))
+        coupling = design.T @ moves + 1e-10 * jnp.eye(design.shape[1])
+        return vector - moves @ jnp.linalg.solve(coupling, vector @ design)
 
     def by_gram(self, ridge: float, structured: bool) -> tuple[Array, Array, Array]:
         """The solution, a lower factor of the normal matrix, and the shift on its diagonal."""
         count = self.unknowns.count
         gram, moment = jnp.zeros((count, count)), jnp.zeros(count)
         for rows in self.groups:
-            fast = self.basis.gram(rows) if structured else None
+            fast = self.basis.gram(rows) if structured and self.mesh is None else None
             if fast is None:
                 gram, moment = self._stream(_add_to_gram, (gram, moment), rows)
             else:
                 gram, moment = gram + fast, moment - self._gradient(jnp.zeros(count), [rows])
         shift = max(ridge, _LEAST_GRAM_RIDGE) * jnp.trace(gram) / count
         gram, moment = jax.lax.cond(
-            jnp.any(self.boundary.weights != 0),
+            self.is_pinned,
             lambda *sums: self._stream(_add_to_gram, sums, self.boundary),
             lambda *sums: sums,
             gram,
@@ -138,12 +161,12 @@ class _System(eqx.Module):
     def _stream(self, add: Callable[[Any, Array, Array], Any], total: Any, rows: Rows) -> Any:
         width = self.basis.count * max(rows.weights.shape[1:])
         chunk = max(_CHUNK_ENTRIES // width, min(self.unknowns.count, 1024))
-        if len(rows.target) <= chunk:
-            return add(total, self._design(rows.batch), rows.target)
+        chunk *= self.mesh.size if self.mesh else 1
 
         def advance(total: Any, part: tuple[Rows, Array]) -> tuple[Any, None]:
-            rows, keep = part
-            return add(total, self._design(rows) * keep[None, :], rows.target * keep), None
+            rows, keep = spread(part, self.mesh)
+            total = add(total, self._design(rows) * keep[None, :], rows.target * keep)
+            return gathered(total, self.mesh), None
 
         return jax.lax.scan(advance, total, in_chunks(rows.batch, chunk))[0]
 

@@ -7,6 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
 
 from ..bases import Basis
 from ..compiler import total
@@ -67,12 +68,14 @@ class Equations(NamedTuple):
         boundary: The boundary condition (15) of an undiscounted problem: the value's level, then
             its slopes. Rows that do not apply are zero.
         action_degrees: For each output, the degree in the action of what it multiplies.
+        mesh: Devices to divide the rows among.
     """
 
     bellman: Rows
     constraints: tuple[Rows, ...]
     boundary: Rows
     action_degrees: tuple[int, ...]
+    mesh: Mesh | None = None
 
 
 class Fitter(eqx.Module):

@@ -12,6 +12,7 @@ from jax import Array
 
 from ..bases import Basis
 from ..checks import as_count, as_counts, optional_floats, require_positive
+from ..devices import automatic
 from ..fitters.rows import Rows
 from ..improvement.maximiser import Maximiser
 from ..improvement.policies import Greedy
@@ -44,6 +45,7 @@ class Method(eqx.Module):
         time_scale: The time in which the plant's state changes markedly.
         recipe: Follow the settings as they are: make no room, search for no admissible start, and
             hold the error to no tolerance unless one is given.
+        mesh: Devices to divide the windows among; `ipijax.solve` sets it from its own argument.
         plan: The solver's remaining choices, filled in on ``solution.method``.
     """
 
@@ -56,6 +58,7 @@ class Method(eqx.Module):
     quadrature: str = eqx.field(static=True, default="simpson")
     time_scale: Any = eqx.field(default=None, converter=optional_floats)
     recipe: bool = eqx.field(static=True, default=False)
+    mesh: Any = eqx.field(static=True, default=None, converter=automatic, repr=False)
     plan: Any = None
 
     #: Whether the method works without the coupling; none reads the drift.

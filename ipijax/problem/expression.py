@@ -94,6 +94,11 @@ class Formula:
             degrees.update(dict.fromkeys(outputs, degree))
         return degrees.get(self._output, 0) if isinstance(self._output, _Slot) else 0
 
+    def reads_whole(self, position: int) -> bool:
+        """Whether one input is used other than by picking out entries."""
+        users = [s for s in self._steps if any(o is self._inputs[position] for o in s.inputs)]
+        return any(step.primitive.name != "slice" for step in users)
+
     def _slot(self) -> _Slot:
         self._slots += 1
         return _Slot(self._slots)

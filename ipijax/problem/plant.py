@@ -16,7 +16,7 @@ from .box import Box
 from .expression import Expression
 from .penalties import Penalty, SaturatingPenalty
 from .problem import Problem, numbers_as_arrays
-from .structure import Decomposed, Separable
+from .structure import ControlAffine, Decomposed, Separable
 
 _MOST_INFERRED_ACTIONS = 32
 
@@ -79,13 +79,37 @@ def trace_problem(problem: Problem) -> Plant:
         raise ValueError(
             f"The shapes of the actions Box and the penalty disagree: {sorted(declared)} actions."
         )
-    errors = []
-    for m in declared or range(1, _MOST_INFERRED_ACTIONS + 1):
+    return (
+        _trace_with(problem, penalty, declared.pop()) if declared else _inferred(problem, penalty)
+    )
+
+
+def _inferred(problem: Problem, penalty: Penalty | None) -> Plant:
+    """The plant with the fewest actions that its functions accept, if that is unambiguous."""
+    plants, errors = [], []
+    for m in range(1, _MOST_INFERRED_ACTIONS + 1):
         try:
-            return _trace_with(problem, penalty, m)
+            plants.append(_trace_with(problem, penalty, m))
         except (TypeError, ValueError) as error:
             errors.append(error)
-    raise errors[0]
+        # One action may be broadcast over several states, as in x + u, where more were meant.
+        model = plants[0].coupling if plants else None
+        single = (
+            plants
+            and plants[0].actions.size == 1
+            and not isinstance(problem.dynamics, ControlAffine)
+        )
+        doubtful = single and model is not None and model.formula.reads_whole(1)
+        if plants and not (doubtful and m < problem.states.size):
+            break
+    if not plants:
+        raise errors[0]
+    if len(plants) > 1:
+        raise ValueError(
+            f"The dynamics accept both 1 and {plants[1].actions.size} actions. Say how many there "
+            "are with actions=Box(low, high), whose limits may be infinite."
+        )
+    return plants[0]
 
 
 def trace_policy(policy: Callable[[Array], Any] | None, plant: Plant) -> GivenPolicy:

@@ -26,6 +26,9 @@ from .faults import first_fault, inspect
 from .paths import SEGMENT_ENDS, Paths, follow
 from .result import Code
 
+#: The accuracy of simulation that suffices unless the value is nearly exact.
+ROUGH = 1e-5
+
 _STARTS = 256
 _RECIPE_STARTS = 64
 # Paths count as going somewhere while the discount leaves this much weight on them.
@@ -76,12 +79,14 @@ class Verdict(eqx.Module):
         ]
 
 
-def closed_loop(plant: Plant, method: Method, policy: Policy, seed: int = 1) -> Paths:
+def closed_loop(
+    plant: Plant, method: Method, policy: Policy, accuracy: float = ROUGH, seed: int = 1
+) -> Paths:
     """Paths from quasi-random points of the box, and then from its corners."""
     n, count = plant.states.size, _RECIPE_STARTS if method.recipe else _STARTS
     starts = plant.states.at(np.vstack([scatter(count, n, seed), corners(n, 16)]))
-    accuracy = np.array(max(method.basis.accuracy, 1e-7 if method.plan.stiff else 0))
-    return follow(plant, policy, starts, method.plan.units.time, accuracy, method.plan.stiff)
+    least = np.array(max(accuracy, 1e-7 if method.plan.stiff else 0))
+    return follow(plant, policy, starts, method.plan.units.time, least, method.plan.stiff)
 
 
 def relevant(plant: Plant, method: Method, paths: Paths) -> Any:

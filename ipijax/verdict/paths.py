@@ -23,7 +23,7 @@ from .result import Code
 
 #: The ends of the segments, in units of the plant's time scale.
 SEGMENT_ENDS = 2.0 ** (np.arange(-6, 66) / 2)
-_MOST_STEPS = 12_000
+_MOST_STEPS = 6000
 _STEPS_TO_SETTLE = 200
 _FAR = 1e40
 

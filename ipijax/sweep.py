@@ -1,0 +1,67 @@
+"""Solving many problems at once."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from .checks import require_x64
+from .devices import automatic, gathered, spread
+from .methods import Method
+from .problem.problem import Problem
+from .solution import Solution
+from .solve import solve
+
+
+def sweep(
+    problems: Problem | Sequence[Problem],
+    method: Method,
+    *,
+    mesh: Mesh | None = None,
+    **options: Any,
+) -> Solution:
+    """Solve a batch of problems that differ only in their numbers, with a verdict for each.
+
+    This is ``jax.vmap`` of `solve` with ``throw=False``, so one failure spoils no other. Query the
+    result under ``vmap``: ``jax.vmap(lambda s: s.value(x))(solutions)``.
+
+    Args:
+        problems: A list of problems with the same functions, or one problem whose every leaf has
+            a leading batch axis, as ``jax.vmap(make_problem)(numbers)`` gives.
+        method: ``solution.method`` of a typical problem, or a recipe.
+        mesh: Devices to divide the problems among.
+        options: Further arguments of `solve`.
+    """
+    require_x64()
+    if not isinstance(problems, Problem):
+        if len({jax.tree.structure(problem) for problem in problems}) != 1:
+            raise ValueError(
+                "A sweep needs one or more problems that share their functions and differ only in "
+                "numbers. Define the functions once, and put what varies in args."
+            )
+        problems = jax.tree.map(lambda *leaves: jnp.stack(leaves), *problems)
+    assert isinstance(problems, Problem)
+    if np.ndim(problems.discount_rate) != 1:
+        raise ValueError("sweep needs a list of problems, or one whose leaves have a batch axis.")
+    count, mesh = len(problems.discount_rate), automatic(mesh)
+    each = jax.vmap(lambda problem: solve(problem, method, throw=False, **options))
+    return each(problems) if mesh is None else _collect(each(_deal(problems, mesh)), mesh, count)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _deal(problems: Problem, mesh: Mesh) -> Problem:
+    """Repeat the last problem until every device has as many."""
+
+    def padded(leaf: jax.Array) -> jax.Array:
+        return jnp.concatenate([leaf, jnp.repeat(leaf[-1:], -len(leaf) % mesh.size, axis=0)])
+
+    return spread(jax.tree.map(padded, problems), mesh)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _collect(solutions: Solution, mesh: Mesh, count: int) -> Solution:
+    return gathered(jax.tree.map(lambda leaf: leaf[:count], solutions), mesh)
