@@ -127,7 +127,7 @@ def evaluate(
 def _prepare(
     problem: Problem, method: Method | None, data: Any, mesh: Mesh | None
 ) -> tuple[Plant, Method]:
-    plant = trace_problem(problem)
+    plant = trace_problem(problem if data is None else logs.sized(problem, data))
     if method is None:
         method = IPI() if data is None else logs.default_method(plant)
     if not isinstance(method, Method):

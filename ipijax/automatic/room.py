@@ -76,6 +76,3 @@ def _project(new: Any, old: Any, weights: Weights, states: Array) -> Weights:
         )
 
     return Weights(*map(carried, weights))
-
-
-with_plan = Method.with_plan

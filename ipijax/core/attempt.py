@@ -13,7 +13,7 @@ from ..improvement.policies import Either
 from ..methods.base import Method, Policy
 from ..problem.plant import Plant
 from ..verdict.judge import ROUGH, Verdict, closed_loop, judge
-from .derivatives import SimulatedSlopes
+from .derivatives import SimulatedSlopes, tied_to
 from .evaluation import behaviour_windows, fit_critic
 from .loop import Run, iterate, iterate_traced
 from .rounds import acting_policy
@@ -72,7 +72,9 @@ def _run(
     frozen: bool,
 ) -> Run:
     if is_transformed((plant, method, initial)):
-        return iterate_traced(plant, method, initial, rounds, frozen)
+        run = iterate_traced(plant, method, initial, rounds, frozen)
+        scheduled = method.plan.fitter.scheduled
+        return run._replace(weights=tied_to(plant, run.weights)) if scheduled else run
     return iterate(plant, method, initial, rounds, report, frozen)
 
 

@@ -98,6 +98,20 @@ def _zero_with_slopes_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     return _zero_with_slopes(*primals), slope
 
 
+def tied_to(source: Any, tree: Any) -> Any:
+    """The tree, with a derivative of zero in the source where it had none, for NaN to replace."""
+    link = _link([leaf for leaf in jax.tree.leaves(source) if eqx.is_inexact_array(leaf)])
+    return jax.tree.map(lambda leaf: leaf + link, tree)
+
+
+@jax.custom_jvp
+def _link(leaves: list[Array]) -> Array:
+    return jnp.zeros(())
+
+
+_link.defjvp(lambda primals, tangents: (_link(*primals), 0 * sum(map(jnp.sum, tangents[0]))))
+
+
 def differentiable_if(valid: Array, tree: Any) -> Any:
     """The tree itself, with NaN for every derivative unless ``valid``."""
     factor = jnp.where(valid, 1.0, jnp.nan)

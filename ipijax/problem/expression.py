@@ -97,7 +97,7 @@ class Formula:
     def reads_whole(self, position: int) -> bool:
         """Whether one input is used other than by picking out entries."""
         users = [s for s in self._steps if any(o is self._inputs[position] for o in s.inputs)]
-        return any(step.primitive.name != "slice" for step in users)
+        return any(step.primitive.name not in ("slice", "squeeze") for step in users)
 
     def _slot(self) -> _Slot:
         self._slots += 1

@@ -7,8 +7,9 @@ vanishes there too.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -30,30 +31,40 @@ class Units(NamedTuple):
     reward: Array
 
 
+class _Equations(eqx.Module):
+    """f and ∇R without units, at a state and action measured from an origin."""
+
+    plant: Plant
+    origin: Array
+    scale: Array
+    units: Units
+
+    def __call__(self, z: Array) -> Array:
+        plant, point, n = self.plant, self.origin + self.scale * z, self.plant.states.size
+        slope = (
+            jax.grad(lambda p: plant.reward(p[:n], p[n:]))(point) * self.scale / self.units.reward
+        )
+        if plant.dynamics is None:
+            return slope
+        drift = plant.dynamics(point[:n], point[n:]) * self.units.time / self.scale[:n]
+        return jnp.concatenate([slope, drift])
+
+
 def find_goal(plant: Plant, guess: Goal, units: Units) -> Goal:
     """Solve f = 0 and ∇R = 0 from a guess, which is handed back if there is no solution."""
     n = plant.states.size
     scale = jnp.concatenate([jax.lax.stop_gradient(plant.states.radius), units.action])
     origin = jnp.concatenate([guess.state, guess.action])
-
-    def equations(z: Array, plant: Plant) -> Array:
-        point = origin + scale * z
-        slope = jax.grad(lambda p: plant.reward(p[:n], p[n:]))(point) * scale / units.reward
-        if plant.dynamics is None:
-            return slope
-        drift = plant.dynamics(point[:n], point[n:]) * units.time / scale[:n]
-        return jnp.concatenate([slope, drift])
-
-    fixed = jax.lax.stop_gradient(plant)
-    z, miss = _search(lambda z: equations(z, fixed), jnp.zeros_like(origin))
-    point = origin + scale * z
-    found = (miss < 1e-20) & jnp.all(plant.limit(point[n:]) == point[n:])
-    point = origin + scale * _follow(equations, jnp.where(found, z, 0), plant, found)
+    equations = _Equations(plant, origin, scale, units)
+    z, miss = _search(jax.lax.stop_gradient(equations), jnp.zeros(len(origin)))
+    action = (origin + scale * z)[n:]
+    found = (miss < 1e-20) & jnp.all(plant.limit(action) == action)
+    point = origin + scale * _root(equations, jnp.where(found, z, 0), found)
     return Goal(point[:n], point[n:], found)
 
 
 def _newton(equations: Callable[[Array], Array], z: Array, damping: Array | float) -> Array:
-    jacobian = jax.jacfwd(equations)(z)
+    jacobian = jax.jacfwd(lambda y: equations(y))(z)
     normal = jacobian.T @ jacobian + damping * jnp.eye(len(z))
     return z - jnp.linalg.solve(normal, jacobian.T @ equations(z))
 
@@ -73,20 +84,20 @@ def _search(equations: Callable[[Array], Array], start: Array) -> tuple[Array, A
     return jax.lax.while_loop(lambda s: (s[1] > 1e-30) & (s[3] < 80), advance, state)[:2]
 
 
-def _follow(equations: Callable[..., Array], z: Array, plant: Plant, found: Array) -> Array:
-    """Give the root its derivatives: two Newton steps from it are right to third order."""
+@jax.custom_jvp
+def _root(equations: _Equations, z: Array, found: Array) -> Array:
+    """The root, with derivatives: two Newton steps from it are right to third order."""
+    return z
 
-    @jax.custom_jvp
-    def root(z: Array, plant: Plant, found: Array) -> Array:
-        return z
 
-    def polished(z: Array, plant: Plant, found: Array) -> Array:
-        def newton(z: Array) -> Array:
-            return jax.lax.fori_loop(
-                0, 2, lambda _, z: _newton(lambda y: equations(y, plant), z, 1e-14), z
-            )
+@_root.defjvp
+def _root_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    _, z, found = primals
 
-        return jax.lax.cond(found, newton, lambda z: z, z)
+    def polished(equations: _Equations) -> Array:
+        def newton() -> Array:
+            return jax.lax.fori_loop(0, 2, lambda _, y: _newton(equations, y, 1e-14), z)
 
-    root.defjvp(lambda primals, tangents: jax.jvp(polished, primals, tangents))
-    return root(z, plant, found)
+        return jax.lax.cond(found, newton, lambda: z)
+
+    return jax.jvp(polished, primals[:1], tangents[:1])

@@ -86,30 +86,31 @@ def trace_problem(problem: Problem) -> Plant:
 
 def _inferred(problem: Problem, penalty: Penalty | None) -> Plant:
     """The plant with the fewest actions that its functions accept, if that is unambiguous."""
-    plants, errors = [], []
+    errors = []
     for m in range(1, _MOST_INFERRED_ACTIONS + 1):
         try:
-            plants.append(_trace_with(problem, penalty, m))
+            plant = _trace_with(problem, penalty, m)
+            break
         except (TypeError, ValueError) as error:
             errors.append(error)
-        # One action may be broadcast over several states, as in x + u, where more were meant.
-        model = plants[0].coupling if plants else None
-        single = (
-            plants
-            and plants[0].actions.size == 1
-            and not isinstance(problem.dynamics, ControlAffine)
-        )
-        doubtful = single and model is not None and model.formula.reads_whole(1)
-        if plants and not (doubtful and m < problem.states.size):
-            break
-    if not plants:
+    else:
         raise errors[0]
-    if len(plants) > 1:
-        raise ValueError(
-            f"The dynamics accept both 1 and {plants[1].actions.size} actions. Say how many there "
-            "are with actions=Box(low, high), whose limits may be infinite."
-        )
-    return plants[0]
+
+    def takes(count: int) -> bool:
+        try:
+            return _trace_with(problem, penalty, count).coupling.formula.reads_whole(1)
+        except (TypeError, ValueError):
+            return False
+
+    # One action may be broadcast over several states, as in x + u, where more were meant.
+    plain = plant.coupling is not None and not isinstance(problem.dynamics, ControlAffine)
+    if m == 1 and plain and plant.coupling.formula.reads_whole(1):
+        for more in filter(takes, range(2, plant.states.size + 1)):
+            raise ValueError(
+                f"The dynamics accept both 1 and {more} actions. Say how many there are with "
+                "actions=Box(low, high), whose limits may be infinite."
+            )
+    return plant
 
 
 def trace_policy(policy: Callable[[Array], Any] | None, plant: Plant) -> GivenPolicy:

@@ -1,0 +1,26 @@
+"""Plants of any size."""
+
+import jax.numpy as jnp
+import numpy as np
+
+import ipijax as ipi
+
+
+def stable_linear(states: int, actions: int, seed: int = 0) -> tuple[np.ndarray, ...]:
+    """A, B, Q and R of a random plant whose slowest pole is −0.3."""
+    generator = np.random.default_rng(seed)
+    A = generator.normal(size=(states, states)) / np.sqrt(states)
+    A -= (np.linalg.eigvals(A).real.max() + 0.3) * np.eye(states)
+    return A, generator.normal(size=(states, actions)), np.eye(states), np.eye(actions)
+
+
+def masses(count: int) -> ipi.Problem:
+    """Masses on hardening springs between fixed ends, each pushed by its own action."""
+
+    def dynamics(x, u, args):
+        q, velocity = x[:count], x[count:]
+        coupling = jnp.diff(jnp.pad(q, 1), 2)
+        return jnp.concatenate([velocity, -q - q**3 - 0.1 * velocity + coupling + u])
+
+    reward = ipi.Separable(lambda x, args: -x @ x, ipi.QuadraticPenalty(np.ones(count)))
+    return ipi.Problem(dynamics, reward, ipi.Box(np.full(2 * count, -1.5), 1.5))
