@@ -38,7 +38,11 @@ class Products(NamedTuple):
         i, j = np.triu_indices(count)
         index = np.zeros((count, count), int)
         index[i, j] = index[j, i] = np.arange(len(i))
-        functions = jax.vmap(lambda z: features(z)[i] * features(z)[j])
+
+        def functions(points: Array) -> Array:
+            values = jax.vmap(features)(points)
+            return values[:, i] * values[:, j]
+
         return Products(functions, index, np.ones((count, count)))
 
 
@@ -63,11 +67,11 @@ def tensor_gram(
 
     def add_moments(total: Array, chunk: Any) -> tuple[Array, None]:
         (x, a), keep = chunk
-        left = jax.vmap(kron)([p.functions(x[:, k]) for k, p in enumerate(products)])
-        right = pairs.functions(a) * keep[:, None]
-        return total + (left.T @ right).reshape(total.shape), None
+        factors = [p.functions(x[:, k]).T for k, p in enumerate(products)]
+        left = jax.vmap(kron, 1, 1)(factors)
+        return total + (left @ (pairs.functions(a) * keep[:, None])).reshape(total.shape), None
 
-    chunks = in_chunks((rows.points[:, 1], rows.weights[:, 1]), 1024)
+    chunks = in_chunks((rows.points[:, 1], rows.weights[:, 1]), 512)
     moments = jax.lax.scan(add_moments, moments, chunks)[0]
     cross = _cross(factor, rows)
     return _expand(moments, products, pairs) + cross + cross.T
@@ -87,9 +91,13 @@ def _expand(moments: Array, products: Sequence[Products], pairs: Products) -> Ar
         size = p.index.max() + 1
         index = np.kron(index, np.ones_like(p.index)) * size + np.tile(p.index, index.shape)
     scale = functools.reduce(jnp.kron, [p.scale for p in products])
-    blocks = moments.reshape(-1, moments.shape[-1]).T[:, index] * scale
-    size = len(pairs.index) * len(index)
-    return blocks[pairs.index].transpose(0, 2, 1, 3).reshape(size, size)
+    # One gather of computed indices fuses with whatever is added to it: no pass over memory.
+    index = jnp.asarray(index * moments.shape[-1], np.int32)[None, :, None, :]
+    index += jnp.asarray(pairs.index, np.int32)[:, None, :, None]
+    blocks = (
+        moments.reshape(-1).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    )
+    return (blocks * scale[None, :, None, :]).reshape(len(pairs.index) * len(scale), -1)
 
 
 def _cross(factor: Callable[[int, Array], Array], rows: "Rows") -> Array:

@@ -3,12 +3,9 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 from jax import Array
 
-from ..arrays import opaque
 from ..checks import is_traced, is_transformed
-from ..compiler import compiled
 from ..improvement.policies import Either
 from ..methods.base import Method, Policy
 from ..problem.plant import Plant
@@ -56,7 +53,8 @@ def attempt_evaluation(plant: Plant, method: Method, policy: Policy, tolerance: 
     if method.plan.fitter.scheduled:
         critic = _run(plant, method, policy, None, lambda: None, True).critic
     else:
-        critic = _critic(plant, method, policy, method.blank(plant).critic)
+        windows = behaviour_windows(plant, method)
+        critic = fit_critic(plant, method, policy, windows, method.blank(plant).critic)
     value = method.value(critic, policy)
     verdict = _judged(plant, method, value, policy, tolerance, False)
     value = _differentiable(plant, method, value, policy)
@@ -96,9 +94,3 @@ def _judged(
         if rough.error > 100 * ROUGH:  # Finer simulation would show nothing new.
             return rough
     return at(method.basis.accuracy)
-
-
-@compiled
-def _critic(plant: Plant, method: Method, policy: Policy, guess: np.ndarray) -> Any:
-    plant, method, policy, guess = opaque((plant, method, policy, guess))
-    return fit_critic(plant, method, policy, behaviour_windows(plant, method), guess)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..arrays import chunked_map
+from ..arrays import chunked_map, opaque
 from ..compiler import compiled
 from ..fitters.rows import Equations, Rows
 from ..methods.base import Method, OffPolicy, Policy
@@ -80,10 +80,16 @@ def equations(plant: Plant, method: Method, policy: Policy, rows: Rows) -> Equat
     return Equations(rows, method.constraints(policy), boundary, degrees, method.mesh)
 
 
+@compiled
 def fit_critic(
     plant: Plant, method: Method, policy: Policy, windows: Window | None, guess: Any
 ) -> Any:
-    """The critic of a policy."""
+    """The critic of a policy, to be reported: without viscosity or inertia."""
+    plant, method, policy, guess = opaque((plant, method, policy, guess))
+    if (stretch := method.plan.fitter.stretch) > 1:
+        method = dataclasses.replace(
+            method, window=stretch * method.window, steps=stretch * method.steps
+        )
     asked = equations(plant, method, policy, bellman_rows(plant, method, policy, windows))
     return method.plan.fitter.fit(method.basis, asked, guess, jnp.zeros(()))
 

@@ -13,8 +13,9 @@ from ..arrays import opaque
 from ..methods.base import Method, Policy
 from ..methods.plan import Weights
 from ..problem.plant import Plant
+from ..windows.window import Window
 from .derivatives import implicit
-from .evaluation import behaviour_windows
+from .evaluation import behaviour_windows, fit_critic
 from .rounds import State, finished, first_state, settled, step
 
 
@@ -64,8 +65,18 @@ def iterate(
     if rounds is not None or method.plan.fitter.scheduled:
         return _as_it_stands(method, first, before, state, stacked, changes)
     state = state._replace(inertia=np.zeros(()))
-    critic = step(plant, method, initial, windows, state, np.zeros(())).weights.critic
+    critic = _reported_critic(plant, method, initial, windows, state)
     return Run(state.weights, critic, state, first, stacked, changes, state.count, settled(state))
+
+
+def _reported_critic(
+    plant: Plant, method: Method, initial: Policy, windows: Window | None, state: State
+) -> Any:
+    """The critic of the final policy."""
+    if method.plan.fitter.stretch == 1:  # The round is compiled already.
+        return step(plant, method, initial, windows, state, np.zeros(())).weights.critic
+    policy = method.policy(state.weights, plant.seen_by(method.model_free))
+    return fit_critic(plant, method, policy, windows, state.weights.critic)
 
 
 def _as_it_stands(
@@ -113,13 +124,13 @@ def iterate_traced(
         return _as_it_stands(method, state, state, state, *last)
     at_rest, state = settled(state), state._replace(inertia=jnp.zeros(()), fresh=jnp.array(False))
 
-    def once_more(weights: Weights, viscosity: Array) -> Weights:
-        return step(
-            plant, method, initial, windows, state._replace(weights=weights), viscosity
-        ).weights
+    def once_more(weights: Weights) -> Weights:
+        resting = state._replace(weights=weights)
+        return step(plant, method, initial, windows, resting, viscosity).weights
 
-    weights = implicit(lambda weights: once_more(weights, viscosity), state.weights, at_rest)
-    last = Weights(once_more(weights, jnp.zeros(())).critic, weights.actor)
-    trail, changes = jax.tree.map(lambda leaf: leaf[None], (last, state.change))
-    state = state._replace(weights=weights)
-    return Run(weights, last.critic, state, state, trail, changes, state.count, at_rest)
+    state = state._replace(weights=implicit(once_more, state.weights, at_rest))
+    critic = _reported_critic(plant, method, initial, windows, state)
+    last = jax.tree.map(
+        lambda leaf: leaf[None], (state.weights._replace(critic=critic), state.change)
+    )
+    return Run(state.weights, critic, state, state, *last, state.count, at_rest)

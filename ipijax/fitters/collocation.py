@@ -21,6 +21,8 @@ class Collocation(Fitter):
     """
 
     viscosity: ClassVar[float] = 0.5
+    # Each interpolation blurs the value and, far more, its derivatives; long windows take fewer.
+    stretch: ClassVar[int] = 4
 
     def memory(self, basis: Splines, unknowns: int) -> float:
         return 8.0 * (unknowns * (4 ** (basis.domain.size + 1) + 32) + 6 * max(basis.shape) ** 2)

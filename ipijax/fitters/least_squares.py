@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 
 from ..arrays import chunked_map, in_chunks, opaque
 from ..bases import Basis
+from ..compiler import total
 from ..devices import gathered, spread
 from .rows import Equations, Fitter, Rows
 
@@ -87,12 +88,12 @@ class _System(eqx.Module):
         Without a discount, the slightest offset of the equilibrium has infinite cost.
         """
         design = self._design(self.boundary)
-        moves = jax.lax.stop_gradient(cho_solve((factor, True), design))
+        moves = jax.lax.stop_gradient(cho_solve((factor.T, True), design))
         coupling = design.T @ moves + 1e-10 * jnp.eye(design.shape[1])
         return vector - moves @ jnp.linalg.solve(coupling, vector @ design)
 
     def by_gram(self, ridge: float, structured: bool) -> tuple[Array, Array, Array]:
-        """The solution, a lower factor of the normal matrix, and the shift on its diagonal."""
+        """The solution, an upper factor of the normal matrix, and the shift on its diagonal."""
         count = self.unknowns.count
         gram, moment = jnp.zeros((count, count)), jnp.zeros(count)
         for rows in self.groups:
@@ -102,20 +103,16 @@ class _System(eqx.Module):
             else:
                 gram, moment = gram + fast, moment - self._gradient(jnp.zeros(count), [rows])
         shift = max(ridge, _LEAST_GRAM_RIDGE) * jnp.trace(gram) / count
-        gram, moment = jax.lax.cond(
-            self.is_pinned,
-            lambda *sums: self._stream(_add_to_gram, sums, self.boundary),
-            lambda *sums: sums,
-            gram,
-            moment,
-        )
-        diagonal = np.arange(count)
+        pins = self._design(self.boundary).T
+        # Written out, a few outer products fuse with the sum; a matrix product would not.
+        gram += total(pins[:, :, None] * pins[:, None, :]) if len(pins) <= 8 else pins.T @ pins
+        # The transposes cost nothing and spare two copies, since LAPACK stores by columns.
         factor = jax.lax.linalg.cholesky(
-            gram.at[diagonal, diagonal].add(shift), symmetrize_input=False
-        )
-        solution = cho_solve((factor, True), moment)
+            (gram + shift * jnp.eye(count)).T, symmetrize_input=False
+        ).T
+        solution = cho_solve((factor.T, True), moment)
         if ridge < _LEAST_GRAM_RIDGE:  # One step of refinement takes out the larger ridge's bias.
-            solution -= cho_solve((factor, True), self.gradient(solution))
+            solution -= cho_solve((factor.T, True), self.gradient(solution))
         return solution, factor, shift
 
     def by_qr(self, ridge: float) -> tuple[Array, Array, Array]:
@@ -129,7 +126,7 @@ class _System(eqx.Module):
         design = jnp.hstack([design, jnp.sqrt(shift) * jnp.eye(count)])
         triangle = _add_to_triangle(triangle, design, jnp.pad(target, (0, count)))
         upper = triangle[:-1, :-1]
-        return jax.scipy.linalg.solve_triangular(upper, triangle[:-1, -1]), upper.T, shift
+        return jax.scipy.linalg.solve_triangular(upper, triangle[:-1, -1]), upper, shift
 
     def gradient(self, vector: Array) -> Array:
         """Ψ'(Ψw − b), with no design matrix."""
@@ -158,21 +155,21 @@ class _System(eqx.Module):
         """Features along the first axis, which is the faster layout for XLA's products."""
         return jax.vmap(lambda row: self.unknowns.pack(row.design(self.basis)), out_axes=1)(rows)
 
-    def _stream(self, add: Callable[[Any, Array, Array], Any], total: Any, rows: Rows) -> Any:
+    def _stream(self, add: Callable[[Any, Array, Array], Any], sums: Any, rows: Rows) -> Any:
         width = self.basis.count * max(rows.weights.shape[1:])
         chunk = max(_CHUNK_ENTRIES // width, min(self.unknowns.count, 1024))
         chunk *= self.mesh.size if self.mesh else 1
 
-        def advance(total: Any, part: tuple[Rows, Array]) -> tuple[Any, None]:
+        def advance(sums: Any, part: tuple[Rows, Array]) -> tuple[Any, None]:
             rows, keep = spread(part, self.mesh)
-            total = add(total, self._design(rows) * keep[None, :], rows.target * keep)
-            return gathered(total, self.mesh), None
+            sums = add(sums, self._design(rows) * keep[None, :], rows.target * keep)
+            return gathered(sums, self.mesh), None
 
-        return jax.lax.scan(advance, total, in_chunks(rows.batch, chunk))[0]
+        return jax.lax.scan(advance, sums, in_chunks(rows.batch, chunk))[0]
 
 
 def _add_to_gram(sums: tuple[Array, Array], design: Array, target: Array) -> tuple[Array, Array]:
-    return sums[0] + design @ design.T, sums[1] + design @ target
+    return sums[0] + design @ design.T, sums[1] + jnp.sum(design * target[None, :], axis=1)
 
 
 def _add_to_triangle(triangle: Array, design: Array, target: Array) -> Array:
@@ -205,7 +202,7 @@ def _differentiable_jvp(ridged: bool, primals: Any, tangents: Any) -> tuple[Arra
 
         at_start, hessian = jax.linearize(gradient, start)
         step = jax.lax.custom_linear_solve(
-            hessian, at_start, lambda _, b: cho_solve((factor, True), b), symmetric=True
+            hessian, at_start, lambda _, b: cho_solve((factor.T, True), b), symmetric=True
         )
         return start - step + jax.lax.stop_gradient(step)
 

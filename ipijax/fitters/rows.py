@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
@@ -55,8 +56,12 @@ class Rows(eqx.Module):
 
     def design(self, basis: Basis) -> Array:
         """One row's coefficients of the weights, of shape (K, N)."""
-        features, weights = self.factors(basis)
-        return total(weights[:, :, None] * features[:, None, :])
+        features = jax.vmap(basis.features)(self.points)
+        design = total(self.weights[:, :, None] * features[:, None, :])
+        if self.directions is None:
+            return design
+        along = jax.jvp(jax.vmap(basis.features), (self.points,), (self.directions,))[1]
+        return design + np.eye(len(design), 1) * total(along)[None, :]
 
 
 class Equations(NamedTuple):
@@ -84,6 +89,8 @@ class Fitter(eqx.Module):
     #: The viscosity that keeps the iteration stable with this fitter. The reported value is
     #: evaluated without it.
     viscosity: ClassVar[float] = 0.0
+    #: How many windows, end to end, make one when a value is evaluated to be reported.
+    stretch: ClassVar[int] = 1
     #: Whether a fit takes all of a fixed schedule of rounds. Such a fitter has no derivatives.
     scheduled: ClassVar[bool] = False
 
