@@ -1,0 +1,24 @@
+"""Execute the notebooks, the examples, and each block of the manual that is a whole program."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import nbclient
+import nbformat
+
+ROOT = Path(__file__).parents[1]
+
+for page in [ROOT / "README.md", ROOT / "docs/problems.md", ROOT / "docs/sensitivities.md"]:
+    for block in re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
+        print(f"Running {page.name}", flush=True)
+        subprocess.run([sys.executable, "-c", block], check=True)
+
+for example in sorted(ROOT.glob("examples/*.py")):
+    print(f"Running {example.name}", flush=True)
+    subprocess.run([sys.executable, example], check=True)
+
+for notebook in sorted(ROOT.glob("notebooks/*.ipynb")):
+    print(f"Running {notebook.name}", flush=True)
+    nbclient.execute(nbformat.read(notebook, as_version=4))
