@@ -20,7 +20,7 @@ from .checks import is_transformed
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
-_CPU_OPTIONS = {
+_CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     "xla_cpu_use_fusion_emitters": False,  # Halves the time to compile.
 }

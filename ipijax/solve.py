@@ -230,7 +230,7 @@ def _solution(plant: Plant, attempt: Attempt, tolerance: Any, rounds: int | None
         tolerance=tolerance,
         states=plant.states,
         policy=StateFunction(_guarded(valid & run.differentiable, attempt.policy), n),
-        iterations=run.count,
+        iterations=run.rounds,
         history=_guarded(valid & run.differentiable, history),
         settled=run.differentiable,
     )

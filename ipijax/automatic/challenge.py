@@ -4,6 +4,8 @@ Policy iteration finds a solution of the optimality equation on the box. If the 
 bound somewhere, running away there may beat it, and no evidence from the box would show that.
 """
 
+from typing import Any
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -21,8 +23,8 @@ _POLICIES = 256
 
 
 class _Affine(eqx.Module):
-    offset: Array
-    gain: Array
+    offset: Any
+    gain: Any
 
     def __call__(self, x: Array) -> Array:
         return self.offset + self.gain @ x
@@ -30,8 +32,8 @@ class _Affine(eqx.Module):
 
 class _Limited(eqx.Module):
     affine: _Affine
-    low: Array
-    high: Array
+    low: Any
+    high: Any
 
     def __call__(self, x: Array) -> Array:
         return jnp.clip(self.affine(x), self.low, self.high)

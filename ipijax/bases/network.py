@@ -39,7 +39,7 @@ class Network(Basis):
     rounds: int = eqx.field(static=True, default=1500, converter=lambda n: as_count(n, "rounds"))
     seed: int = eqx.field(static=True, default=0)
     scale: Any = eqx.field(default=None, kw_only=True, repr=False)
-    pin: tuple[Array, Array] | None = eqx.field(default=None, kw_only=True, repr=False)
+    pin: tuple[Any, Any] | None = eqx.field(default=None, kw_only=True, repr=False)
 
     accuracy: ClassVar[float] = 1e-4
 

@@ -26,10 +26,10 @@ if TYPE_CHECKING:
 
 
 class Products(NamedTuple):
-    """On one axis, feature i times feature j is ``scale[i, j] * functions(z)[:, index[i, j]]``."""
+    """On one axis, feature i times feature j is ``scale[i, j] * functions(z)[:, slots[i, j]]``."""
 
     functions: Callable[[Array], Array]
-    index: np.ndarray
+    slots: np.ndarray
     scale: Any
 
     @staticmethod
@@ -88,16 +88,16 @@ def _expand(moments: Array, products: Sequence[Products], pairs: Products) -> Ar
     """Spread the moments over the entries that share them."""
     index = np.zeros((1, 1), int)
     for p in products:
-        size = p.index.max() + 1
-        index = np.kron(index, np.ones_like(p.index)) * size + np.tile(p.index, index.shape)
+        size = p.slots.max() + 1
+        index = np.kron(index, np.ones_like(p.slots)) * size + np.tile(p.slots, index.shape)
     scale = functools.reduce(jnp.kron, [p.scale for p in products])
     # One gather of computed indices fuses with whatever is added to it: no pass over memory.
-    index = jnp.asarray(index * moments.shape[-1], np.int32)[None, :, None, :]
-    index += jnp.asarray(pairs.index, np.int32)[:, None, :, None]
+    places = jnp.asarray(index * moments.shape[-1], np.int32)[None, :, None, :]
+    places += jnp.asarray(pairs.slots, np.int32)[:, None, :, None]
     blocks = (
-        moments.reshape(-1).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        moments.reshape(-1).at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
     )
-    return (blocks * scale[None, :, None, :]).reshape(len(pairs.index) * len(scale), -1)
+    return (blocks * scale[None, :, None, :]).reshape(len(pairs.slots) * len(scale), -1)
 
 
 def _cross(factor: Callable[[int, Array], Array], rows: "Rows") -> Array:

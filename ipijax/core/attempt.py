@@ -32,7 +32,7 @@ def attempt_solve(
     plant: Plant,
     method: Method,
     initial: Policy,
-    tolerance: Array,
+    tolerance: Any,
     rounds: int | None = None,
     report: Callable[[], Any] = lambda: None,
 ) -> Attempt:
@@ -48,7 +48,7 @@ def attempt_solve(
     return Attempt(method, initial, run.critic, value, policy, verdict, run)
 
 
-def attempt_evaluation(plant: Plant, method: Method, policy: Policy, tolerance: Array) -> Attempt:
+def attempt_evaluation(plant: Plant, method: Method, policy: Policy, tolerance: Any) -> Attempt:
     """Evaluate the policy once."""
     if method.plan.fitter.scheduled:
         critic = _run(plant, method, policy, None, lambda: None, True).critic
@@ -83,7 +83,7 @@ def _differentiable(plant: Plant, method: Method, value: Any, policy: Policy) ->
 
 
 def _judged(
-    plant: Plant, method: Method, value: Any, policy: Policy, tolerance: Array, optimal: bool
+    plant: Plant, method: Method, value: Any, policy: Policy, tolerance: Any, optimal: bool
 ) -> Verdict:
     def at(accuracy: float) -> Verdict:
         paths = closed_loop(plant, method, policy, accuracy)

@@ -109,7 +109,9 @@ def _link(leaves: list[Array]) -> Array:
     return jnp.zeros(())
 
 
-_link.defjvp(lambda primals, tangents: (_link(*primals), 0 * sum(map(jnp.sum, tangents[0]))))
+_link.defjvp(
+    lambda primals, tangents: (_link(*primals), 0 * sum(map(jnp.sum, tangents[0]), jnp.zeros(())))
+)
 
 
 def differentiable_if(valid: Array, tree: Any) -> Any:

@@ -29,7 +29,7 @@ class Run(NamedTuple):
         first: The state before the first recorded round.
         trail: The weights after each recorded round, stacked.
         changes: How far each of them moved the value.
-        count: Rounds made.
+        rounds: Rounds made.
         differentiable: Whether the policy's weights have true derivatives.
     """
 
@@ -39,8 +39,8 @@ class Run(NamedTuple):
     first: State
     trail: Weights
     changes: Array
-    count: Array
-    differentiable: Array
+    rounds: Any
+    differentiable: Any
 
 
 def iterate(
@@ -57,7 +57,7 @@ def iterate(
     plant, method, initial = jax.device_put((plant, method.with_plan(start=None), initial))
     windows = behaviour_windows(plant, method)
     trail = []
-    while not (finished(budget, state) if rounds is None else state.count == rounds):
+    while not (finished(budget, state) if rounds is None else state.rounds == rounds):
         before, state = state, _to_host(step(plant, method, initial, windows, state, viscosity))
         trail.append((state.weights, state.change))
         report()
@@ -66,7 +66,7 @@ def iterate(
         return _as_it_stands(method, first, before, state, stacked, changes)
     state = state._replace(inertia=np.zeros(()))
     critic = _reported_critic(plant, method, initial, windows, state)
-    return Run(state.weights, critic, state, first, stacked, changes, state.count, settled(state))
+    return Run(state.weights, critic, state, first, stacked, changes, state.rounds, settled(state))
 
 
 def _reported_critic(
@@ -85,7 +85,7 @@ def _as_it_stands(
     """The last round's critic, and the policy improved from it."""
     weights = jax.tree.map(lambda leaf: leaf.astype(float), state.weights)
     differentiable = np.array(not method.plan.fitter.scheduled)
-    return Run(weights, weights.critic, before, first, trail, changes, state.count, differentiable)
+    return Run(weights, weights.critic, before, first, trail, changes, state.rounds, differentiable)
 
 
 def _to_host(state: State) -> State:
@@ -130,7 +130,7 @@ def iterate_traced(
 
     state = state._replace(weights=implicit(once_more, state.weights, at_rest))
     critic = _reported_critic(plant, method, initial, windows, state)
-    last = jax.tree.map(
+    trail, changes = jax.tree.map(
         lambda leaf: leaf[None], (state.weights._replace(critic=critic), state.change)
     )
-    return Run(state.weights, critic, state, state, *last, state.count, at_rest)
+    return Run(state.weights, critic, state, state, trail, changes, state.rounds, at_rest)

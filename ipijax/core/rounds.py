@@ -43,19 +43,19 @@ class State(NamedTuple):
         change: How far the last round moved the value, as a share of its range.
         least: The least such move so far, in the value's units.
         stale: Rounds since that one.
-        count: Rounds made.
+        rounds: Rounds made.
     """
 
     weights: Weights
     progress: Any
-    fresh: Array
-    frozen: Array
-    values: Array
-    inertia: Array
-    change: Array
-    least: Array
-    stale: Array
-    count: Array
+    fresh: Any
+    frozen: Any
+    values: Any
+    inertia: Any
+    change: Any
+    least: Any
+    stale: Any
+    rounds: Any
 
 
 def first_state(plant: Plant, method: Method, plain: bool, frozen: bool = False) -> State:
@@ -75,7 +75,7 @@ def first_state(plant: Plant, method: Method, plain: bool, frozen: bool = False)
         change=np.array(np.inf),
         least=np.array(np.inf),
         stale=np.array(0),
-        count=np.array(0),
+        rounds=np.array(0),
     )
 
 
@@ -100,7 +100,7 @@ def step(
     initial: Policy,
     windows: Window | None,
     state: State,
-    viscosity: Array,
+    viscosity: Any,
 ) -> State:
     """Evaluate the acting policy and improve on it."""
     plan, policy = method.plan, acting_policy(plant, method, initial, state)
@@ -130,19 +130,19 @@ def step(
         change=change,
         least=jnp.where(state.inertia > 0, jnp.inf, jnp.where(gained, move, state.least)),
         stale=jnp.where(gained, 0, state.stale + 1),
-        count=state.count + 1,
+        rounds=state.rounds + 1,
     )
 
 
 def finished(method: Method, state: State) -> Array:
     """Whether more rounds would not help. Uses no JAX operation on concrete numbers."""
     if method.plan.fitter.scheduled:
-        return state.count >= method.plan.fitter.rounds
+        return state.rounds >= method.plan.fitter.rounds
     converged = (state.change < method.basis.accuracy / 10) | (settled(state) & (state.stale > 0))
     stopped = (
         (state.inertia == 0) & (state.least < np.inf) & (converged | (state.stale >= _PATIENCE))
     )
-    return stopped | (state.count >= method.plan.rounds) | (state.change != state.change)
+    return stopped | (state.rounds >= method.plan.rounds) | (state.change != state.change)
 
 
 def settled(state: State) -> Array:

@@ -26,7 +26,7 @@ class _Progress(NamedTuple):
     states: Array
     moments: Any
     key: Array
-    count: Array
+    rounds: Any
 
 
 class Descent(Fitter):
@@ -42,8 +42,8 @@ class Descent(Fitter):
         rounds: The length of that schedule.
     """
 
-    rate: Array
-    rounds: Array
+    rate: Any
+    rounds: Any
 
     scheduled: ClassVar[bool] = True
 
@@ -70,9 +70,12 @@ class Descent(Fitter):
     ) -> tuple[Any, _Progress]:
         rows, constraints, previous = jax.lax.stop_gradient((*equations[:2], previous))
         key, *keys = jax.random.split(progress.key, 5)
-        share = jnp.minimum(progress.count / self.rounds, 1)
+        share = jnp.minimum(progress.rounds / self.rounds, 1)
         rate = (
-            self.rate * jnp.minimum((progress.count + 1) / 10, 1) * (1 + jnp.cos(np.pi * share)) / 2
+            self.rate
+            * jnp.minimum((progress.rounds + 1) / 10, 1)
+            * (1 + jnp.cos(np.pi * share))
+            / 2
         )
 
         def part(nodes: slice, target: Array) -> Rows:
@@ -112,4 +115,4 @@ class Descent(Fitter):
         astray = jnp.abs(jax.vmap(basis.domain.normalise)(ends)).max(axis=1) > _FARTHEST
         restart = astray | (jax.random.uniform(keys[2], astray.shape) < _RESTARTS)
         states = jnp.where(restart[:, None], fresh, ends)
-        return critic, _Progress(states, moments, key, progress.count + 1)
+        return critic, _Progress(states, moments, key, progress.rounds + 1)

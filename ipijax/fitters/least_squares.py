@@ -160,7 +160,7 @@ class _System(eqx.Module):
         chunk = max(_CHUNK_ENTRIES // width, min(self.unknowns.count, 1024))
         chunk *= self.mesh.size if self.mesh else 1
 
-        def advance(sums: Any, part: tuple[Rows, Array]) -> tuple[Any, None]:
+        def advance(sums: Any, part: Any) -> tuple[Any, None]:
             rows, keep = spread(part, self.mesh)
             sums = add(sums, self._design(rows) * keep[None, :], rows.target * keep)
             return gathered(sums, self.mesh), None

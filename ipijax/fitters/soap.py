@@ -16,7 +16,7 @@ _MEMORY = 0.99
 
 
 class _State(NamedTuple):
-    count: Array
+    steps: Array
     momentum: Any
     variance: Any
     covariances: Any
@@ -39,7 +39,7 @@ def scale_by_soap() -> optax.GradientTransformation:
     def update(gradients: Any, state: Any, parameters: Any = None) -> tuple[Any, _State]:
         leaves, structure = jax.tree.flatten(gradients)
         matrices = [leaf.reshape(len(leaf), -1) for leaf in leaves]
-        count = state.count + 1
+        count = state.steps + 1
         covariances = optax.tree.update_moment(
             [(g @ g.T, g.T @ g) for g in matrices], state.covariances, _MEMORY, 1
         )

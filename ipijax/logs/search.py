@@ -172,7 +172,7 @@ class Search:
         run = iterate(plant, method, initial, 1 if rounds == 0 else rounds, self.report)
         acting = cast(Either, acting_policy(plant, method, initial, run.evaluated))
         evaluated = acting.first if acting.use_first else acting.second
-        settled = bool(run.changes[-1] < _SETTLED and run.count < method.plan.rounds)
+        settled = bool(run.changes[-1] < _SETTLED and run.rounds < method.plan.rounds)
         with np.errstate(all="ignore"):
             evidence = measure(plant, setup, evaluated, run.critic, rounds != 0)
             verdict: Any = judge(

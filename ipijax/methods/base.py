@@ -84,7 +84,8 @@ class Method(eqx.Module):
 
     def replace(self, **settings: Any) -> Self:
         """A copy with other settings. The solver plans it afresh."""
-        return dataclasses.replace(self, **{"plan": None, **settings})
+        settings.setdefault("plan", None)
+        return dataclasses.replace(self, **settings)
 
     def with_plan(self, **choices: Any) -> Self:
         """A copy with some of its plan changed."""

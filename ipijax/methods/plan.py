@@ -21,7 +21,7 @@ class Weights(NamedTuple):
 class Points(NamedTuple):
     """States, one a row, and the axes of their grid if they form one."""
 
-    states: Array
+    states: Any
     grid: tuple[Array, ...] | None = None
 
 

@@ -78,7 +78,7 @@ class Box(eqx.Module):
         turns = jnp.round((x - self.centre) / width * (1 - 1e-12))
         return x - np.array(self.periodic, float) * turns * width
 
-    def normalise(self, x: Array) -> Array:
+    def normalise(self, x: Any) -> Any:
         """Coordinates in which the box is [-1, 1] on every axis."""
         return (x - self.centre) / self.radius
 

@@ -111,7 +111,7 @@ class Formula:
             self._arrays[slot] = value if isinstance(value, Array) else np.array(value)
         return slot
 
-    def _inline(self, closed: core.ClosedJaxpr, inputs: Sequence[Any]) -> list[Any]:
+    def _inline(self, closed: Any, inputs: Sequence[Any]) -> list[Any]:
         jaxpr = closed.jaxpr
         _check_indices(jaxpr)
         operands = [*map(self._capture, closed.consts), *inputs]
@@ -120,9 +120,10 @@ class Formula:
         def read(atom: Any, structural: bool = False) -> Any:
             if not isinstance(atom, core.Literal):
                 return names[atom]
-            is_float = jnp.issubdtype(atom.aval.dtype, jnp.floating)
-            if atom.aval.shape or (is_float and not structural):
-                return self._capture(np.asarray(atom.val, atom.aval.dtype))
+            kind: Any = atom.aval
+            is_float = jnp.issubdtype(kind.dtype, jnp.floating)
+            if kind.shape or (is_float and not structural):
+                return self._capture(np.asarray(atom.val, kind.dtype))
             return atom.val
 
         for eqn in jaxpr.eqns:

@@ -72,7 +72,7 @@ def _newton(equations: Callable[[Array], Array], z: Array, damping: Array | floa
 def _search(equations: Callable[[Array], Array], start: Array) -> tuple[Array, Array]:
     """Levenberg–Marquardt. Returns the point and its squared residual."""
 
-    def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def advance(state: Any) -> Any:
         z, miss, damping, count = state
         trial = _newton(equations, z, damping)
         new = jnp.sum(equations(trial) ** 2)

@@ -7,7 +7,7 @@ plays no part in that: it is what the paths are to test.
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import diffrax
 import jax
@@ -61,7 +61,7 @@ def follow(
     policy: Callable[[Array], Array],
     starts: Array,
     time_scale: Array,
-    accuracy: Array,
+    accuracy: Any,
     stiff: bool,
     policy_axis: int | None = None,
 ) -> Paths:
@@ -128,7 +128,7 @@ def follow(
         early, Code.UNDECIDED, jnp.where(returns > 0, Code.UNBOUNDED, Code.INFINITE_COST)
     )
     codes = jnp.where((paths.code == Code.SUCCESS) & ~paths.converged, endless, paths.code)
-    weights = live * (jnp.gradient(times) * jnp.exp(-rate * times))[:, None]
+    weights = live * (jnp.asarray(jnp.gradient(times)) * jnp.exp(-rate * times))[:, None]
     return Paths(returns, codes, paths.settled & (codes == Code.SUCCESS), states, weights)
 
 
@@ -138,9 +138,9 @@ def _is_far(plant: Plant, x: Array) -> Array:
 
 def _cross(
     plant: Plant,
-    solver: diffrax.AbstractSolver,
+    solver: Any,
     time_scale: Array,
-    accuracy: Array,
+    accuracy: Any,
     policy: Callable[[Array], Array],
     path: _Path,
     moving: Array,
@@ -153,7 +153,7 @@ def _cross(
     box = plant.states
     n = box.size
 
-    def field(t: Array, y: Array, _: None) -> Array:
+    def field(t: Any, y: Array, _: None) -> Array:
         u = policy(y[:n])
         reward = jnp.exp(-plant.discount_rate * t) * plant.reward(y[:n], u)
         return jnp.concatenate([plant.dynamics(y[:n], u), jnp.stack([reward, jnp.abs(reward)])])

@@ -74,7 +74,7 @@ class Rodas3(_Stateless):
 
 
 def march(
-    field: Callable[[Array, Array], Array], start: Array, duration: Any, steps: int, stiff: bool
+    field: Callable[[Any, Array], Array], start: Array, duration: Any, steps: int, stiff: bool
 ) -> Array:
     """The states after 0, 1, …, ``steps`` equal steps of ẏ = field(t, y) from t = 0.
 
