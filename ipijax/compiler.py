@@ -22,7 +22,8 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 _CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-    "xla_cpu_use_fusion_emitters": False,  # Halves the time to compile.
+    "xla_cpu_use_fusion_emitters": False,  # This and the next halve the time to compile.
+    "xla_backend_optimization_level": 1,
 }
 _MOST_UNROLLED = 16
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy.integrate import quad
 
 import ipijax as ipi
 
@@ -19,7 +20,7 @@ LN10 = np.log(10)
     [
         (truth.non_affine(), None, 1e-3),
         (truth.bang_bang(), None, 1e-2),
-        (truth.vamvoudakis(), ipi.IQPI(), 1e-3),
+        (truth.vamvoudakis(), ipi.IQPI(basis=ipi.Polynomials(12)), 1e-3),
     ],
     ids=["non-affine", "bang-bang", "vamvoudakis-iqpi"],
 )
@@ -29,9 +30,20 @@ def test_known_optima(known, method, bound):
     assert truth.regret(known, solution) < bound / 10
 
 
+def test_a_switching_policy_on_which_plain_collocation_wanders():
+    problem = truth.scalar(lambda x, u, a: u, lambda x, u, a: -x @ x - abs(u[0]), 2.0, 1.0, 0.5)
+    solution = ipi.solve(problem, ipi.IPI(basis=ipi.Splines(256)))
+    # Fuel is worth spending down to |x| = 1/4, where resting costs x²/ρ for ever.
+    moving = quad(lambda t: np.exp(-t / 2) * ((1.5 - t) ** 2 + 1), 0, 1.25)[0]
+    assert solution.value([1.5]) == pytest.approx(-moving - np.exp(-1.25 / 2) / 8, abs=1e-2)
+    np.testing.assert_allclose(solution.policy([[-1.0], [0.1], [1.0]]), [[1], [0], [-1]], atol=1e-6)
+
+
 def test_ramsey_and_its_slope_in_the_discount_rate():
     known = truth.ramsey()
-    solution = ipi.solve(known.problem, initial_policy=lambda x: x**0.3 / 2)
+    solution = ipi.solve(
+        known.problem, ipi.IPI(basis=ipi.Polynomials(14)), initial_policy=lambda x: x**0.3 / 2
+    )
     assert truth.value_error(known, solution) < 1e-3
 
     def solved(rate):
@@ -95,7 +107,7 @@ def test_an_unstable_optimum_is_returned_and_said_to_be():
 @pytest.mark.parametrize(
     ("problem", "degree", "code"),
     [
-        (truth.scalar(lambda x, u, args: 3 * x + u, limit=1.0, rate=LN10), None, "INFINITE_COST"),
+        (truth.scalar(lambda x, u, args: 3 * x + u, limit=1.0, rate=LN10), 2, "INFINITE_COST"),
         (truth.scalar(lambda x, u, args: x**3 + u, radius=2.0, limit=1.0, rate=1.0), 2, "ESCAPES"),
         (
             truth.scalar(lambda x, u, a: u - x, lambda x, u, a: 4 * x @ x - u @ u, rate=1.0),

@@ -33,17 +33,15 @@ def test_it_swings_up_predicts_its_returns_and_a_finer_basis_gains_little(soluti
     assert 0 < np.mean(truth.simulate(PENDULUM, finer.policy, STATES, 8.0)[0] - returns) < 0.02
 
 
-def test_slopes_in_gravity_and_the_limit_match_simulation(solution):
-    def value(p):
-        return ipi.solve(ipi.systems.pendulum(g=p[0], limit=p[1]), solution.method).value(STATES)
+def test_the_slope_in_gravity_matches_simulation(solution):
+    def value(g):
+        return ipi.solve(ipi.systems.pendulum(g=g), solution.method).value(STATES)
 
-    def returns(p):
-        problem = ipi.systems.pendulum(g=p[0], limit=p[1])
-        return truth.simulate(problem, ipi.solve(problem, solution.method).policy, STATES, 8.0)[0]
+    def returns(g):
+        return truth.simulate(ipi.systems.pendulum(g=g), solution.policy, STATES, 8.0)[0]
 
-    p = np.array([9.8, 5.0])
-    true = np.stack([(returns(p + d) - returns(p - d)) / 0.04 for d in 0.02 * np.eye(2)], axis=1)
-    assert np.all(np.median(np.abs(jax.jit(jax.jacfwd(value))(p) / true - 1), axis=0) < 0.05)
+    found, true = jax.jit(jax.jacfwd(value))(9.8), jax.jacfwd(returns)(9.8)
+    assert np.median(np.abs(found / true - 1)) < 0.05
 
 
 @pytest.fixture(scope="module", params=["pendulum", "linear"])

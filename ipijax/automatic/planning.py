@@ -11,7 +11,7 @@ import numpy as np
 from ..arrays import lattice, scatter
 from ..bases import Basis, Network, Splines
 from ..checks import is_traced
-from ..fitters.collocation import Collocation
+from ..fitters.collocation import Collocation, MonotoneCollocation
 from ..fitters.descent import Descent
 from ..fitters.least_squares import LeastSquares
 from ..fitters.rows import Fitter
@@ -33,7 +33,12 @@ _DESCENT_SAMPLES = 2048
 
 
 def planned(
-    plant: Plant, method: Method, scales: Survey, domain: Box, optimise: bool = True
+    plant: Plant,
+    method: Method,
+    scales: Survey,
+    domain: Box,
+    optimise: bool = True,
+    monotone: bool = False,
 ) -> Method:
     """The method with its basis placed on the domain and every other setting chosen."""
     n, m = plant.states.size, plant.actions.size
@@ -43,7 +48,7 @@ def planned(
     basis = method.basis.place(domain, for_actions=len(degrees) > 1)
     if isinstance(basis, Network):
         basis = _scaled(basis, plant, scales, optimise)
-    fitter = _fitter(method, basis)
+    fitter = MonotoneCollocation() if monotone else _fitter(method, basis)
     direct = isinstance(fitter, LeastSquares)
     require_memory(fitter.memory(basis, basis.count), 0, basis.count * len(degrees))
     mask = basis.active(degrees)
@@ -120,6 +125,9 @@ def _stiffness(scales: Survey) -> float:
 
 def _with_stepping(method: Method, scales: Survey, fitter: Fitter) -> Method:
     long = _LONG_WINDOWS.get(type(fitter))  # type: ignore[arg-type]
+    if isinstance(fitter, MonotoneCollocation):
+        # Its windows place a switch to within one step, so they shrink with the cells.
+        long = min(0.4, 8 * method.basis.domain.size / max(method.basis.shape))
     window, length = method.window, long or 8 * _SHORT_WINDOW
     if window is None:
         length = long * max(1, _stiffness(scales) / 4) if long else _SHORT_WINDOW

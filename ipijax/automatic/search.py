@@ -10,6 +10,7 @@ import numpy as np
 
 from ..bases import Network
 from ..core.attempt import Attempt, attempt_evaluation, attempt_solve
+from ..fitters.collocation import Collocation
 from ..methods.base import Method, Policy
 from ..problem.plant import Plant, constant_policy
 from ..verdict.judge import closed_loop
@@ -109,17 +110,27 @@ class Search:
                 break
         return best
 
-    def _start(self, rung: Rung, guide: Attempt | None) -> Attempt:
+    def _start(self, rung: Rung, guide: Attempt | None, monotone: bool = False) -> Attempt:
         """One basis on one domain."""
         domain = self.plant.states if guide is None else roomy(self.plant, guide)
         method = planned(
-            self.plant, self.method.replace(basis=rung.basis), self.scales, domain, self.optimise
+            self.plant,
+            self.method.replace(basis=rung.basis),
+            self.scales,
+            domain,
+            self.optimise,
+            monotone,
         )
         if guide is not None:
             method = method.with_plan(stiff=guide.method.plan.stiff)
             method = self._anchored(along_paths(self.plant, method, guide), guide)
         attempt = self._attempt(method, guide)
-        if attempt.verdict.code == Code.UNDECIDED and not method.plan.stiff:
+        wandered = (
+            attempt.run and not attempt.run.differentiable and _error(attempt) > self.tolerance / 10
+        )
+        if wandered and type(method.plan.fitter) is Collocation:
+            attempt = _better(attempt, self._start(rung, guide, monotone=True))
+        if attempt.verdict.code == Code.UNDECIDED and not method.plan.stiff and not monotone:
             return self._attempt(method.with_plan(stiff=True), guide)
         return attempt
 
@@ -153,7 +164,7 @@ class Search:
             else self.policy
         )
         yield method.with_plan(inertia=inertia), policy
-        if guide is None:
+        if guide is None and not isinstance(method.plan.fitter, Collocation):
             rounds = 2 * method.plan.rounds
             yield (
                 method.with_plan(inertia=4 * inertia, decay=np.array(0.85), rounds=rounds),

@@ -50,7 +50,7 @@ def attempt_solve(
 
 def attempt_evaluation(plant: Plant, method: Method, policy: Policy, tolerance: Any) -> Attempt:
     """Evaluate the policy once."""
-    if method.plan.fitter.scheduled:
+    if method.plan.fitter.scheduled:  # Its rounds all evaluate the one policy.
         critic = _run(plant, method, policy, None, lambda: None, True).critic
     else:
         windows = behaviour_windows(plant, method)

@@ -9,7 +9,7 @@ from jax.scipy.sparse.linalg import bicgstab
 
 from ..bases import Splines
 from ..compiler import total
-from .rows import Equations, Fitter
+from .rows import Equations, Fitter, Rows
 
 
 class Collocation(Fitter):
@@ -57,6 +57,42 @@ class Collocation(Fitter):
         normal = slopes @ slopes.T
         normal += (1e-12 * jnp.trace(normal) + 1e-100) * jnp.eye(len(normal))
         return (weights - jnp.linalg.solve(normal, slopes @ weights) @ slopes)[:, None]
+
+
+class MonotoneCollocation(Collocation):
+    """Collocation for policies that switch, on which the plain iteration can wander.
+
+    The spline only averages, and each knot keeps its earlier window unless the new one backs up a
+    higher value. That is Howard's iteration on a finite decision process, so the value can only
+    rise. The price is the bias of full viscosity.
+    """
+
+    viscosity: ClassVar[float] = 1.0
+    scheduled: ClassVar[bool] = True
+    rounds: ClassVar[int] = 40
+
+    def begin(self, basis: Splines, critic: Any, states: Array) -> tuple[Any, Rows]:
+        points = jnp.stack([states, states], axis=1)
+        return critic, Rows(points, jnp.zeros((len(states), 2, 1)), jnp.full(len(states), -jnp.inf))
+
+    def advance(
+        self, basis: Splines, equations: Equations, previous: Any, viscosity: Array, progress: Rows
+    ) -> tuple[Array, Rows]:
+        def backed_up(row: Rows) -> Array:
+            return (
+                row.target
+                - row.weights[1, 0] * basis.combine(previous, basis.inside(row.points[1]))[0]
+            )
+
+        def better(new: Rows, old: Rows) -> Rows:
+            take = (old.weights[0, 0] == 0) | (
+                (backed_up(new) > backed_up(old)) & (new.weights[0, 0] != 0)
+            )
+            return jax.tree.map(lambda a, b: jnp.where(take, a, b), new, old)
+
+        rows = jax.vmap(better)(jax.lax.stop_gradient(equations.bellman.batch), progress)
+        critic = self.fit(basis, equations._replace(bellman=rows), previous, viscosity)
+        return jax.lax.stop_gradient(critic), rows
 
 
 def _solve(operator: Any, right: Array) -> Array:

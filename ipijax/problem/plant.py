@@ -151,7 +151,12 @@ def trace(
         ) from error
     except (TypeError, ValueError, IndexError) as error:
         kind = TypeError if "argument" in str(error) else ValueError
-        raise kind(f"{name} failed on {shapes}: {error}") from error
+        hint = (
+            " The problem has no args; pass args=."
+            if "NoneType" in str(error) and parameters is None
+            else ""
+        )
+        raise kind(f"{name} failed on {shapes}: {error}.{hint}") from error
     if shape is not None and expression.shape != shape:
         raise ValueError(
             f"{name} must return shape {shape} for {shapes}, but returned shape {expression.shape}."

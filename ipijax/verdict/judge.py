@@ -41,6 +41,7 @@ class Verdict(eqx.Module):
     Attributes:
         code: The outcome.
         error: The estimated rms error of the value.
+        worst: The greatest error at any start, which is at the witness.
         residual: The rms Bellman residual at fresh points, as a share of the reward's range.
         mean_return: The mean closed-loop return from the box.
         settles: The share of paths that come to rest.
@@ -52,6 +53,7 @@ class Verdict(eqx.Module):
 
     code: Array
     error: Array
+    worst: Array
     residual: Array
     mean_return: Array
     settles: Array
@@ -73,6 +75,7 @@ class Verdict(eqx.Module):
             extent = f"{numbers(self.low)} to {numbers(self.high)}"
             leaving = f"{float(self.leaves):.1%} of paths leave it, reaching {extent}"
         return [
+            ("worst", f"{float(self.worst):.2g} of that range, at x = {numbers(self.witness)}"),
             ("residual", f"{float(self.residual):.2g} of the reward's range, rms at fresh points"),
             ("closed loop", f"mean return {float(self.mean_return):.6g}; {settling}"),
             ("trusted", f"{region}; {leaving}"),
@@ -145,6 +148,7 @@ def judge(
     return Verdict(
         code=jnp.where(fault != Code.SUCCESS, fault, code),
         error=error,
+        worst=jnp.max(miss) / span(paths.returns[inner]),
         residual=rms(residual[0, inner]) / span(reward[0, inner]),
         mean_return=jnp.where(admissible, jnp.mean(paths.returns[inner]), -jnp.inf),
         settles=jnp.mean(paths.settled[inner], dtype=float),

@@ -89,9 +89,10 @@ def follow(
         shift = jnp.max(jnp.abs(arrived.y - paths.y)[:, :n] / plant.states.radius[None, :], axis=1)
         speed = shift * jnp.maximum(1, 10 * time_scale / (times[k + 1] - times[k]))
         still = speed < 1e-4
+        chatters = (shift < 5e-3) & (times[k + 1] - times[k] > 5 * time_scale) & (quiet >= 2)
         faded = (rate * times[k + 1] > 7) | still | (quiet >= 6)
         converged = paths.converged | ((quiet >= 2) & faded & (times[k + 1] > 4 * time_scale))
-        settled = jnp.where(moving, still, paths.settled)
+        settled = jnp.where(moving, still | chatters, paths.settled)
         paths = arrived._replace(quiet=quiet, converged=converged, settled=settled)
         decided = jnp.all(converged | (paths.code != Code.SUCCESS))
         return (
