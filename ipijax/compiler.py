@@ -22,8 +22,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 _CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-    "xla_cpu_use_fusion_emitters": False,  # This and the next halve the time to compile.
-    "xla_backend_optimization_level": 1,
+    "xla_cpu_use_fusion_emitters": False,  # Compiles in two thirds of the time.
 }
 _MOST_UNROLLED = 16
 
@@ -61,7 +60,8 @@ def _options() -> dict[str, Any]:
 
 
 def total(terms: Array) -> Array:
-    """The sum over the first axis. A short one is written out, which is also faster."""
-    if not 0 < len(terms) <= _MOST_UNROLLED:
-        return jnp.sum(terms, axis=0)
-    return functools.reduce(operator.add, jnp.unstack(terms))
+    """The sum over the first axis, written out if it is short and otherwise as a loop."""
+    if 0 < len(terms) <= _MOST_UNROLLED:
+        return functools.reduce(operator.add, jnp.unstack(terms))
+    start = jnp.zeros(terms.shape[1:], terms.dtype)
+    return jax.lax.scan(lambda so_far, term: (so_far + term, None), start, terms)[0]

@@ -2,8 +2,6 @@ import os
 
 # Test workers already fill the cores, and threaded BLAS is very slow when it must share them.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-# Most of the time goes on compiling what the tests themselves transform.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
 
 import jax  # noqa: E402
 import matplotlib  # noqa: E402

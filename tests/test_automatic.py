@@ -41,9 +41,7 @@ def test_a_switching_policy_on_which_plain_collocation_wanders():
 
 def test_ramsey_and_its_slope_in_the_discount_rate():
     known = truth.ramsey()
-    solution = ipi.solve(
-        known.problem, ipi.IPI(basis=ipi.Polynomials(14)), initial_policy=lambda x: x**0.3 / 2
-    )
+    solution = ipi.solve(known.problem, initial_policy=lambda x: x**0.3 / 2)
     assert truth.value_error(known, solution) < 1e-3
 
     def solved(rate):

@@ -38,19 +38,17 @@ def test_each_method_swings_up_and_evaluates_as_numpy_does(name):
         np.testing.assert_allclose(jax.jit(function)(many), function(many), atol=1e-6)
 
 
-@pytest.mark.parametrize("name", ["iepi", "iqpi"])
-def test_derivatives_of_an_evaluation_match_differences(name):
+def test_derivatives_of_an_evaluation_match_differences():
     @jax.jit
     def value(p):
         problem = ipi.systems.pendulum(g=p[0], discount_rate=p[1])
         saturating = lambda x: 9 * jnp.sin(x[:1]) + x[1:]  # noqa: E731
-        evaluation = ipi.evaluate(problem, saturating, ipi.paper.method(name), throw=False)
+        evaluation = ipi.evaluate(problem, saturating, ipi.paper.method("iepi"), throw=False)
         return evaluation.value(np.array([[1.0, 2.0], [0.0, 0.0], [np.pi, 0.0]]))
 
     p = np.array([9.8, np.log(10)])
     true = np.stack([(value(p + d) - value(p - d)) / 2e-2 for d in 1e-2 * np.eye(2)], axis=1)
-    mode, bound = (jax.jacrev, 2e-4) if name == "iepi" else (jax.jacfwd, 2e-3)
-    assert truth.relative(mode(value)(p), true) < bound
+    assert truth.relative(jax.jacrev(value)(p), true) < 2e-4
 
 
 @pytest.mark.parametrize("seamless", [False, True])

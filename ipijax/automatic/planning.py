@@ -128,6 +128,9 @@ def _with_stepping(method: Method, scales: Survey, fitter: Fitter) -> Method:
     if isinstance(fitter, MonotoneCollocation):
         # Its windows place a switch to within one step, so they shrink with the cells.
         long = min(0.4, 8 * method.basis.domain.size / max(method.basis.shape))
+    elif isinstance(fitter, Collocation) and method.basis.domain.size > 1:
+        # Viscosity is a cell's size squared over the window; this keeps it in step with the size.
+        long = min(_LONG_WINDOWS[Collocation], 36 / max(method.basis.shape))
     window, length = method.window, long or 8 * _SHORT_WINDOW
     if window is None:
         length = long * max(1, _stiffness(scales) / 4) if long else _SHORT_WINDOW
@@ -135,7 +138,7 @@ def _with_stepping(method: Method, scales: Survey, fitter: Fitter) -> Method:
     elif not is_traced((window, scales)):
         length = float(window / scales.units.time)
     pairs = math.ceil(length / (long / 2 if long else 2 * _SHORT_WINDOW) - 1e-9)
-    steps = method.steps or 2 * min(pairs, 8 if long else 32)
+    steps = method.steps or 2 * min(pairs, 4 if long else 32)
     integrator = method.integrator or ("rodas3" if length > steps and not method.recipe else "rk4")
     return dataclasses.replace(method, window=window, steps=steps, integrator=integrator)
 

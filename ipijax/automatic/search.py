@@ -126,7 +126,7 @@ class Search:
             method = self._anchored(along_paths(self.plant, method, guide), guide)
         attempt = self._attempt(method, guide)
         wandered = (
-            attempt.run and not attempt.run.differentiable and _error(attempt) > self.tolerance / 10
+            attempt.run and not attempt.run.differentiable and _error(attempt) > self.tolerance
         )
         if wandered and type(method.plan.fitter) is Collocation:
             attempt = _better(attempt, self._start(rung, guide, monotone=True))

@@ -86,12 +86,14 @@ def fit_critic(
 ) -> Any:
     """The critic of a policy, to be reported: without viscosity or inertia."""
     plant, method, policy, guess = opaque((plant, method, policy, guess))
-    if (stretch := method.plan.fitter.stretch) > 1:
-        method = dataclasses.replace(
-            method, window=stretch * method.window, steps=stretch * method.steps
-        )
+    method = stretched(method)
     asked = equations(plant, method, policy, bellman_rows(plant, method, policy, windows))
     return method.plan.fitter.fit(method.basis, asked, guess, jnp.zeros(()))
+
+
+def stretched(method: Method) -> Method:
+    """The method with the windows from which its fitter reports a value."""
+    return dataclasses.replace(method, window=method.plan.fitter.stretch * method.window)
 
 
 def _boundary(plant: Plant, method: Method, windows: int) -> Rows:

@@ -15,7 +15,7 @@ from ..methods.plan import Weights
 from ..problem.plant import Plant
 from ..windows.window import Window
 from .derivatives import implicit
-from .evaluation import behaviour_windows, fit_critic
+from .evaluation import behaviour_windows, stretched
 from .rounds import State, finished, first_state, settled, step
 
 
@@ -72,11 +72,8 @@ def iterate(
 def _reported_critic(
     plant: Plant, method: Method, initial: Policy, windows: Window | None, state: State
 ) -> Any:
-    """The critic of the final policy."""
-    if method.plan.fitter.stretch == 1:  # The round is compiled already.
-        return step(plant, method, initial, windows, state, np.zeros(())).weights.critic
-    policy = method.policy(state.weights, plant.seen_by(method.model_free))
-    return fit_critic(plant, method, policy, windows, state.weights.critic)
+    """The critic of the final policy, by the round that is compiled already."""
+    return step(plant, stretched(method), initial, windows, state, np.zeros(())).weights.critic
 
 
 def _as_it_stands(

@@ -22,7 +22,7 @@ class Collocation(Fitter):
 
     viscosity: ClassVar[float] = 0.5
     # Each interpolation blurs the value and, far more, its derivatives; long windows take fewer.
-    stretch: ClassVar[int] = 4
+    stretch: ClassVar[int] = 3
 
     def memory(self, basis: Splines, unknowns: int) -> float:
         return 8.0 * (unknowns * (4 ** (basis.domain.size + 1) + 32) + 6 * max(basis.shape) ** 2)

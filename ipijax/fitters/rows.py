@@ -89,7 +89,7 @@ class Fitter(eqx.Module):
     #: The viscosity that keeps the iteration stable with this fitter. The reported value is
     #: evaluated without it.
     viscosity: ClassVar[float] = 0.0
-    #: How many windows, end to end, make one when a value is evaluated to be reported.
+    #: How many times longer the windows are when a value is evaluated to be reported.
     stretch: ClassVar[int] = 1
     #: Whether a fit takes all of a fixed schedule of rounds. Such a fitter has no derivatives.
     scheduled: ClassVar[bool] = False
