@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-_REFRESH = 256
+_REFRESH = 64
 _MEMORY = 0.99
 
 
