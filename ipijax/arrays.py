@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,13 @@ from jax.sharding import Mesh
 from .devices import spread_vmap
 
 CHUNK = 4096
+
+
+class Points(NamedTuple):
+    """States, one a row, and the axes of their grid if they form one."""
+
+    states: Any
+    grid: tuple[Array, ...] | None = None
 
 
 @functools.lru_cache(maxsize=32)
@@ -40,13 +47,22 @@ def lattice(axes: Sequence[Any]) -> Any:
 
 
 def kron(factors: Sequence[Array]) -> Array:
-    """The Kronecker product of vectors."""
-    return functools.reduce(lambda a, b: (a[:, None] * b[None, :]).reshape(-1), factors)
+    """The Kronecker product along the first axis."""
+    return functools.reduce(lambda a, b: (a[:, None] * b[None]).reshape(-1, *a.shape[1:]), factors)
+
+
+def over_axes(table: Array, matrices: Sequence[Any]) -> Array:
+    """Contract each leading axis of the table with the rows of its matrix, keeping their order."""
+    for axis, matrix in enumerate(matrices):
+        table = jnp.moveaxis(jnp.tensordot(matrix, table, (0, axis)), 0, axis)
+    return table
 
 
 def clip(value: Any, low: Any, high: Any) -> Array:
     """Like ``jnp.clip``, but a value exactly at a limit keeps its whole derivative."""
-    return jnp.where(value < low, low, jnp.where(value > high, high, value))
+    on_host = all(isinstance(array, np.ndarray) for array in (value, low, high))
+    xp: Any = np if on_host else jnp
+    return xp.where(value < low, low, xp.where(value > high, high, value))
 
 
 def in_chunks(tree: Any, chunk: int) -> tuple[Any, np.ndarray]:

@@ -24,14 +24,18 @@ _CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     "xla_cpu_use_fusion_emitters": False,  # Compiles in two thirds of the time.
 }
+_UNOPTIMISED = {"xla_backend_optimization_level": 0}  # In a third of that again.
 _MOST_UNROLLED = 16
 
 
-def compiled(function: _F, static: tuple[str, ...] = ()) -> _F:
-    """``jax.jit``, with the core's compiler options wherever JAX allows them."""
+def compiled(function: _F, static: tuple[str, ...] = (), light: bool = False) -> _F:
+    """``jax.jit``, with the core's compiler options wherever JAX allows them.
+
+    ``light`` marks a function that does so little work that optimising it would never pay.
+    """
     nested = jax.jit(function, static_argnames=static)
     outermost = functools.cache(
-        lambda: jax.jit(function, static_argnames=static, compiler_options=_options())
+        lambda: jax.jit(function, static_argnames=static, compiler_options=_options(light))
     )
 
     @functools.wraps(function)
@@ -41,22 +45,25 @@ def compiled(function: _F, static: tuple[str, ...] = ()) -> _F:
     return cast(_F, call)
 
 
-def compiled_with(*static: str) -> Callable[[_F], _F]:
-    """`compiled`, for a function with static arguments."""
-    return lambda function: compiled(function, static)
+def compiled_with(*static: str, light: bool = False) -> Callable[[_F], _F]:
+    """`compiled` as a decorator with settings: the names of static arguments, and ``light``."""
+    return lambda function: compiled(function, static, light)
+
+
+def _options(light: bool) -> dict[str, Any]:
+    if jax.default_backend() != "cpu":
+        return {}
+    return dict(filter(_is_known, _CPU_OPTIONS.items())) | (_UNOPTIMISED if light else {})
 
 
 @functools.cache
-def _options() -> dict[str, Any]:
-    """Those of the options that this version of XLA has."""
-    options = {}
-    for name, value in _CPU_OPTIONS.items() if jax.default_backend() == "cpu" else ():
-        try:
-            jax.jit(lambda: 0).lower().compile({name: value})
-        except jax.errors.JaxRuntimeError:
-            continue
-        options[name] = value
-    return options
+def _is_known(option: tuple[str, Any]) -> bool:
+    """Whether this version of XLA has the option."""
+    try:
+        jax.jit(lambda: 0).lower().compile(dict([option]))
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
 
 
 def total(terms: Array) -> Array:

@@ -62,10 +62,14 @@ def test_the_structured_gram_matrix_equals_the_plain_one(seamless):
     points = np.stack([starts, starts + generator.normal(size=starts.shape)], axis=1)
     weights = generator.normal(size=(len(starts), 2, 5))
     for ends in (1, 2):
-        rows = Rows(points[:, :ends], weights[:, :ends], np.zeros(len(starts)))
-        design = jax.jit(jax.vmap(lambda row: row.design(basis).ravel()))(rows)
-        fast = jax.jit(lambda rows: basis.gram(rows))(dataclasses.replace(rows, grid=grid))
-        np.testing.assert_allclose(fast, design.T @ design, atol=1e-11)
+        rows = Rows(points[:, :ends], weights[:, :ends], generator.normal(size=len(starts)))
+        features = jax.jit(jax.vmap(jax.vmap(lambda x: basis.features(x))))(rows.points)
+        design = np.einsum("rjk,rjn->knr", rows.weights, features).reshape(-1, len(starts))
+        gram, moment = jax.jit(lambda rows: basis.gram([rows]))(
+            dataclasses.replace(rows, grid=grid)
+        )
+        np.testing.assert_allclose(gram.reshape(len(design), -1), design @ design.T, atol=1e-11)
+        np.testing.assert_allclose(moment, design @ rows.target, atol=1e-11)
 
 
 def test_rud_follows_algorithm_d1():

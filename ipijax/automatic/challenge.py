@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from ..arrays import scatter
-from ..compiler import compiled
+from ..compiler import compiled_with
 from ..problem.plant import Plant
 from ..verdict.paths import follow
 from ..verdict.result import Code
@@ -55,7 +55,7 @@ def is_unbounded(plant: Plant, scales: Survey) -> bool:
     return bool(np.any(np.asarray(paths.codes) == Code.UNBOUNDED))
 
 
-@compiled
+@compiled_with(light=True)
 def _reward_may_pay_for_ever(plant: Plant, scales: Survey) -> Array:
     """Whether the reward keeps rising along some ray, or is positive with no discount."""
     n = plant.states.size

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..arrays import lattice, scatter
+from ..arrays import Points, lattice, scatter
 from ..bases import Basis, Network, Splines
 from ..checks import is_traced
 from ..fitters.collocation import Collocation, MonotoneCollocation
@@ -16,7 +16,7 @@ from ..fitters.descent import Descent
 from ..fitters.least_squares import LeastSquares
 from ..fitters.rows import Fitter
 from ..methods.base import Method, OffPolicy
-from ..methods.plan import Plan, Points
+from ..methods.plan import Plan
 from ..problem.box import Box
 from ..problem.plant import Plant
 from .memory import require_memory

@@ -6,12 +6,12 @@ import jax
 import numpy as np
 from jax import Array
 
-from ..arrays import chunked_map
+from ..arrays import Points, chunked_map
 from ..bases import Splines
 from ..compiler import compiled
 from ..core.attempt import Attempt
 from ..methods.base import Method
-from ..methods.plan import Points, Weights
+from ..methods.plan import Weights
 from ..problem.box import Box
 from ..problem.plant import Plant
 from ..verdict.judge import closed_loop, relevant
@@ -46,7 +46,8 @@ def along_paths(plant: Plant, method: Method, attempt: Attempt) -> Method:
     for seed in range(4, 4 + _MOST_BATCHES):
         if len(visited) < count:
             paths = jax.device_get(closed_loop(plant, attempt.method, attempt.policy, seed=seed))
-            states = paths.states[1:][relevant(plant, attempt.method, paths)[1:]]
+            seen = relevant(plant.discount_rate, attempt.method.plan.units.time, paths)
+            states = paths.states[1:][seen[1:]]
             inside = (np.abs(method.plan.domain.normalise(states)) <= 1) | plant.states.periodic
             visited = np.vstack([visited, states[inside.all(axis=1)]])
     generator = np.random.default_rng(0)

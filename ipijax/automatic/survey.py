@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 
 from ..arrays import rms, scatter
-from ..compiler import compiled
+from ..checks import is_traced
+from ..compiler import compiled_with
 from ..problem.box import Box
 from ..problem.goal import Goal, Units, find_goal
 from ..problem.plant import Plant
@@ -34,9 +35,23 @@ class Survey(NamedTuple):
     best_reward: Array
 
 
-@compiled
 def survey(plant: Plant) -> Survey:
     """Measure the scales. They are rounded, so only the action limits give them derivatives."""
+    usual, units, slow_time, guess, most = _probe(plant)
+    fixed = jax.lax.stop_gradient(plant) if is_traced(plant) else plant
+    goal = find_goal(fixed, guess, units, np.True_)
+    return Survey(usual, units, slow_time, goal, _peak(fixed, goal, most))
+
+
+@compiled_with(light=True)
+def _peak(plant: Plant, goal: Goal, most: Array) -> Array:
+    top = plant.reward(goal.state, goal.action)
+    return jnp.where(goal.found & (top >= most), top, jnp.nan)
+
+
+@compiled_with(light=True)
+def _probe(plant: Plant) -> tuple[Box, Units, Array, Goal, Array]:
+    """As `survey`, with a guess of the goal and the most reward seen, less rounding."""
     limits, plant = plant.actions, jax.lax.stop_gradient(plant)
     n = plant.states.size
     shares = np.vstack([np.full(n + limits.size, 0.5), scatter(63, n + limits.size, seed=3)])
@@ -47,14 +62,12 @@ def survey(plant: Plant) -> Survey:
 
     u = jax.lax.stop_gradient(jax.vmap(usual.at)(shares[:, n:]))
     fast, slow = _rates(plant, x, u)
-    spread = _finite(jnp.std(jax.vmap(plant.reward)(x, u)))
+    rewards = jax.vmap(plant.reward)(x, u)
+    spread = _finite(jnp.std(rewards))
     units = Units(1 / fast, jax.lax.stop_gradient(usual.radius), jnp.where(spread > 0, spread, 1))
     best = jnp.argmax(jax.vmap(plant.reward, (0, None))(x, centre))
     guess = Goal(x[best], centre, jnp.array(False))
-    goal = find_goal(plant, guess, units)
-    top = plant.reward(goal.state, goal.action)
-    is_best = goal.found & jnp.all(jax.vmap(plant.reward)(x, u) <= top + 1e-9 * units.reward)
-    return Survey(usual, units, 1 / slow, goal, jnp.where(is_best, top, jnp.nan))
+    return usual, units, 1 / slow, guess, rewards.max() - 1e-9 * units.reward
 
 
 def _finite(values: Array) -> Array:

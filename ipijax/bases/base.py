@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import equinox as eqx
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ..arrays import Points, chunked_map
 from ..problem.box import Box
 
 if TYPE_CHECKING:
@@ -48,6 +49,10 @@ class Basis(eqx.Module):
     def features(self, x: Array) -> Array:
         """φ(x), of order one on the domain."""
 
+    def table(self, points: Array) -> Array:
+        """The features of P points, of shape (N, P): the layout in which XLA vectorises best."""
+        return jax.vmap(self.features, out_axes=1)(points)
+
     def initial(self, outputs: int) -> Any:
         """The weights of a critic that is zero everywhere."""
         return np.zeros((self.count, outputs))
@@ -64,8 +69,12 @@ class Basis(eqx.Module):
         """Which weights to fit, as a (K, N) mask, if outputs multiply actions of these degrees."""
         return None
 
-    def gram(self, rows: "Rows") -> Array | None:
-        """The Gram matrix of the rows, if structure gives it faster than the design matrix."""
+    def at(self, weights: Any, points: Points) -> Array:
+        """`combine` at each of the points."""
+        return chunked_map(lambda x: self.combine(weights, x), points.states)
+
+    def gram(self, groups: Sequence["Rows"]) -> tuple[Array, Array] | None:
+        """Ψ'Ψ, of shape (K, N, K, N), and Ψ'b, if structure gives them without the design Ψ."""
         return None
 
     def project(self, function: Callable[[Array], Array], points: Array) -> Any:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..arrays import rms, scatter
-from ..compiler import compiled
+from ..compiler import compiled_with
 from ..problem.box import Box
 from ..problem.plant import trace
 from .base import Basis
@@ -49,7 +49,7 @@ class Features(Basis):
         return self.traced(x) / self.scale
 
 
-@compiled
+@compiled_with(light=True)
 def _sizes(function: Callable[[Array], Array], points: Array) -> Array:
     size = rms(jax.lax.stop_gradient(jax.vmap(function)(points)), axis=0)
     return jnp.where(size > 0, size, 1.0)

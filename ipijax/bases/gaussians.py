@@ -1,6 +1,8 @@
 """Gaussian radial basis functions on a grid of centres."""
 
 import math
+from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
@@ -9,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..arrays import kron
+from ..arrays import Points, kron, over_axes
 from ..checks import as_counts, optional_floats, per_axis
 from ..compiler import total
+from ..problem.box import Box
 from .base import Basis
 from .tensor_gram import Products, tensor_gram
 
@@ -46,18 +49,30 @@ class Gaussians(Basis):
     def features(self, x: Array) -> Array:
         return kron(self._factors(x))
 
+    def table(self, points: Array) -> Array:
+        return kron(self._factors(points.T))
+
     def combine(self, weights: Any, x: Array) -> Array:
         # Contract one axis at a time, so that the N features are never formed.
         first, *rest = self._factors(x)
-        partial = first @ weights.reshape(len(first), -1)
+        table = first @ weights.reshape(len(first), -1)
         for factor in rest:
-            partial = total(factor[:, None] * partial.reshape(len(factor), -1))
-        return partial
+            table = total(factor[:, None] * table.reshape(len(factor), -1))
+        return table
 
-    def gram(self, rows: "Rows") -> Array | None:
-        if rows.grid is None or rows.directions is not None or rows.weights.shape[2] < 4:
-            return None
-        return tensor_gram(self._factor, [self._products(k) for k in range(len(self.shape))], rows)
+    def at(self, weights: Any, points: Points) -> Array:
+        if points.grid is None:
+            return super().at(weights, points)
+        matrices = [self._factor(k, z) for k, z in enumerate(points.grid)]
+        return over_axes(weights.reshape(*self.shape, -1), matrices).reshape(-1, weights.shape[1])
+
+    def gram(self, groups: Sequence["Rows"]) -> tuple[Array, Array] | None:
+        for rows in groups:
+            if rows.grid is None or rows.directions is not None or rows.points.shape[1] > 2:
+                return None
+        axes = range(len(self.shape))
+        factors = [partial(self._factor, k) for k in axes]
+        return tensor_gram(factors, [self._products(k) for k in axes], groups)
 
     def _factors(self, x: Array) -> list[Array]:
         return [self._factor(axis, x[axis]) for axis in range(len(self.shape))]
@@ -74,12 +89,15 @@ class Gaussians(Basis):
 
     def _position(self, axis: int, coordinate: Array) -> Array:
         """How many spacings the coordinate lies above the first centre."""
-        wrapped = self.domain.wrap(jnp.full(len(self.shape), coordinate))[axis]
+        line = Box(self.domain.low[axis], self.domain.high[axis], self.domain.periodic[axis])
+        wrapped = line.wrap(coordinate[..., None])[..., 0]
         return (wrapped - self.domain.low[axis]) / self._layout(axis)[0]
 
     def _factor(self, axis: int, coordinate: Array) -> Array:
+        """One axis's bumps, along a new first axis."""
         count = self.shape[axis]
-        offset = self._position(axis, coordinate) - np.arange(count, dtype=float)
+        centres = np.arange(float(count)).reshape(-1, *[1] * coordinate.ndim)
+        offset = self._position(axis, coordinate)[None] - centres
         if self._circular(axis):
             offset = count / np.pi * jnp.sin(np.pi / count * offset)
         return jnp.exp(-self._layout(axis)[1] * offset**2)

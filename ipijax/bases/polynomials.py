@@ -43,7 +43,10 @@ class Polynomials(Basis):
         return tuple(sum(abs(k) for _, k in t) for t in _terms(self.domain.periodic, self.degree))
 
     def features(self, x: Array) -> Array:
-        return self._products(x, self.degree)
+        return self._products(self.domain.normalise(x), self.degree)
+
+    def table(self, points: Array) -> Array:
+        return self._products(self.domain.normalise(points).T, self.degree)
 
     def slope(self, weights: Any, x: Array) -> Array:
         # The gradient is a polynomial of lower degree, whose weights are a sparse map of these.
@@ -51,22 +54,24 @@ class Polynomials(Basis):
         lower = max(self.degree - (not any(periodic)), 0)
         source, factor = _derivative(periodic, self.degree, lower)
         table = total(factor * weights[:, 0][source])
-        return self._products(x, lower) @ table / self.domain.radius
+        return self._products(self.domain.normalise(x), lower) @ table / self.domain.radius
 
     def active(self, action_degrees: tuple[int, ...]) -> np.ndarray | None:
         mask = np.add.outer(action_degrees, self.degrees) <= self.degree
         return None if mask.all() else mask
 
-    def _products(self, x: Array, degree: int) -> Array:
-        z, periodic = self.domain.normalise(x), np.array(self.domain.periodic)
+    def _products(self, z: Array, degree: int) -> Array:
+        """The features along a new first axis, for normalised states along the old one."""
+        periodic = np.reshape(self.domain.periodic, (-1, *[1] * (z.ndim - 1)))
         factors = [jnp.ones_like(z), z][: degree + 1]
         for k in range(1, degree):
             factors.append(((2 * k + 1) * z * factors[k] - k * factors[k - 1]) / (k + 1))
         table = jnp.stack(factors)
         if periodic.any():
-            phase = np.pi * np.arange(degree + 1.0)[:, None] * z
+            phase = np.pi * np.arange(degree + 1.0).reshape(-1, *[1] * z.ndim) * z
             table = jnp.concatenate([jnp.where(periodic, jnp.cos(phase), table), jnp.sin(phase)])
-        picks = [table.reshape(-1)[index] for index in _indices(self.domain.periodic, degree)]
+        table = table.reshape(-1, *z.shape[1:])
+        picks = [table[index] for index in _indices(self.domain.periodic, degree)]
         return functools.reduce(jnp.multiply, picks)
 
 

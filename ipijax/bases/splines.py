@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..arrays import clip, kron, lattice
+from ..arrays import clip, kron, lattice, over_axes
 from ..checks import as_counts, per_axis
 from ..compiler import total
 from .base import Basis
@@ -83,13 +83,11 @@ class Splines(Basis):
         With ``smoothing`` 1 the weights are the values themselves, so the spline is a local
         average that cannot overshoot; 0 is exact interpolation.
         """
-        table = values.reshape(*map(len, self.knots), -1)
-        for axis, (cells, periodic) in enumerate(
-            zip(self.cells, self.domain.periodic, strict=True)
-        ):
-            exact, averaging = _interpolators(int(cells), periodic)
-            matrix = (1 - smoothing) * exact + smoothing * averaging
-            table = jnp.moveaxis(jnp.tensordot(matrix, table, (1, axis)), 0, axis)
+        pairs = map(_interpolators, self.cells.tolist(), self.domain.periodic)
+        matrices = [
+            ((1 - smoothing) * exact + smoothing * averaging).T for exact, averaging in pairs
+        ]
+        table = over_axes(values.reshape(*map(len, self.knots), -1), matrices)
         return table.reshape(self.count, *values.shape[1:])
 
     def _local(self, x: Array) -> tuple[Array, list[Array], list[Array]]:

@@ -19,10 +19,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..arrays import in_chunks, kron
+from ..arrays import in_chunks, kron, over_axes
 
 if TYPE_CHECKING:
     from ..fitters.rows import Rows
+
+_CHUNK = 1024
 
 
 class Products(NamedTuple):
@@ -47,41 +49,48 @@ class Products(NamedTuple):
 
 
 def tensor_gram(
-    factor: Callable[[int, Array], Array], products: Sequence[Products], rows: "Rows"
-) -> Array | None:
-    """The Gram matrix with outputs as the slow index, or ``None`` for rows of another form."""
-    count, ends, outputs = rows.weights.shape
-    if ends > 2 or rows.grid is None:
-        return None
-    grid, lengths = rows.grid, [len(axis) for axis in rows.grid]
-    pairs = Products.of_pairs(lambda a: a, outputs)
-
-    at_start = pairs.functions(rows.weights[:, 0]).reshape(
-        *lengths, count // math.prod(lengths), -1
-    )
-    moments = _over_grid(
-        at_start.sum(-2), [p.functions(z) for p, z in zip(products, grid, strict=True)]
-    )
-    if ends == 1:
-        return _expand(moments, products, pairs)
-
-    def add_moments(total: Array, chunk: Any) -> tuple[Array, None]:
-        (x, a), keep = chunk
-        factors = [p.functions(x[:, k]).T for k, p in enumerate(products)]
-        left = jax.vmap(kron, 1, 1)(factors)
-        return total + (left @ (pairs.functions(a) * keep[:, None])).reshape(total.shape), None
-
-    chunks = in_chunks((rows.points[:, 1], rows.weights[:, 1]), 512)
-    moments = jax.lax.scan(add_moments, moments, chunks)[0]
-    cross = _cross(factor, rows)
-    return _expand(moments, products, pairs) + cross + cross.T
+    factors: Sequence[Callable[[Array], Array]],
+    products: Sequence[Products],
+    groups: Sequence["Rows"],
+) -> tuple[Array, Array]:
+    """Ψ'Ψ of shape (K, N, K, N) and Ψ'b, for rows of one or two points that start on a grid."""
+    pairs = Products.of_pairs(lambda a: a, groups[0].weights.shape[2])
+    features, squares = [jax.vmap(f) for f in factors], [p.functions for p in products]
+    moments = sum(_moments(squares, rows, lambda a, b: pairs.functions(a)) for rows in groups)
+    right = sum(_moments(features, rows, lambda a, b: a * b[:, None]) for rows in groups)
+    gram = _expand(jnp.asarray(moments), products, pairs)
+    for rows in groups:
+        if rows.points.shape[1] == 2:
+            cross = _cross(features, rows)
+            gram += cross.transpose(1, 0, 2, 3) + cross.transpose(2, 3, 1, 0)
+    return gram, jnp.moveaxis(jnp.asarray(right), -1, 0).reshape(-1)
 
 
-def _over_grid(table: Array, factors: Sequence[Array]) -> Array:
-    """Replace each leading grid axis of the table by the features of that axis."""
-    for axis, matrix in enumerate(factors):
-        table = jnp.moveaxis(jnp.tensordot(matrix, table, (0, axis)), 0, axis)
-    return table
+def _moments(
+    functions: Sequence[Callable[[Array], Array]],
+    rows: "Rows",
+    coefficients: Callable[[Array, Array], Array],
+) -> Array:
+    """Σ functions₁(x₁) ⊗ … ⊗ functionsₙ(xₙ) ⊗ coefficients(weights, target) over all points."""
+    assert rows.grid is not None
+    at_start = coefficients(rows.weights[:, 0], rows.target)
+    at_start = at_start.reshape(*map(len, rows.grid), -1, at_start.shape[1]).sum(-2)
+    sums = over_axes(at_start, [f(z) for f, z in zip(functions, rows.grid, strict=True)])
+    if rows.points.shape[1] == 1:
+        return sums
+
+    def add(sums: Array, chunk: Any) -> tuple[Array, None]:
+        (x, a, b), keep = chunk
+        right = coefficients(a, b) * keep[:, None]
+        *others, last = [f(x[:, k]) for k, f in enumerate(functions)]
+        if others and right.shape[1] < last.shape[1]:  # The smaller of two products to form.
+            right = jax.vmap(kron)([last, right])
+        else:
+            others.append(last)
+        return sums + (jax.vmap(kron)(others).T @ right).reshape(sums.shape), None
+
+    ends = rows.points[:, 1], rows.weights[:, 1], rows.target
+    return jax.lax.scan(add, sums, in_chunks(ends, _CHUNK))[0]
 
 
 def _expand(moments: Array, products: Sequence[Products], pairs: Products) -> Array:
@@ -97,25 +106,23 @@ def _expand(moments: Array, products: Sequence[Products], pairs: Products) -> Ar
     blocks = (
         moments.reshape(-1).at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
     )
-    return (blocks * scale[None, :, None, :]).reshape(len(pairs.slots) * len(scale), -1)
+    return blocks * scale[None, :, None, :]
 
 
-def _cross(factor: Callable[[int, Array], Array], rows: "Rows") -> Array:
-    """Σ φ(x₀)φ(x₁)' ⊗ a₀a₁', one slab of the grid at a time to stay within the cache."""
+def _cross(features: Sequence[Callable[[Array], Array]], rows: "Rows") -> Array:
+    """Σ φ(x₀) ⊗ a₀ ⊗ a₁ ⊗ φ(x₁), one slab of the grid at a time to stay within the cache."""
     assert rows.grid is not None
     lengths, outputs = [len(axis) for axis in rows.grid], rows.weights.shape[2]
-    on_grid = [jax.vmap(functools.partial(factor, k))(z) for k, z in enumerate(rows.grid)]
-    features = jax.vmap(jax.vmap(lambda x: kron([factor(k, z) for k, z in enumerate(x)])))
+    on_grid = [f(z) for f, z in zip(features, rows.grid, strict=True)]
+    count = math.prod(matrix.shape[1] for matrix in on_grid)
 
     def slab(part: tuple[Array, Array]) -> Array:
         x, a = part
         both = (a[..., 0, :, None] * a[..., 1, None, :]).reshape(*a.shape[:2], -1)
-        table = jnp.einsum("sua,sun->san", both, features(x))
-        return _over_grid(table.reshape(*lengths[1:], -1), on_grid[1:]).reshape(-1)
+        at_end = jax.vmap(kron)([f(x[:, k]) for k, f in enumerate(features)])
+        table = jnp.einsum("sua,sun->san", both, at_end.reshape(*a.shape[:2], -1))
+        return over_axes(table.reshape(*lengths[1:], -1), on_grid[1:]).reshape(-1)
 
-    shape = (lengths[0], math.prod(lengths[1:]), -1)
-    x = rows.points[:, 1].reshape(*shape, len(lengths))
-    slabs = jax.lax.map(slab, (x, rows.weights.reshape(*shape, 2, outputs)))
-    count = math.prod(matrix.shape[1] for matrix in on_grid)
-    table = (on_grid[0].T @ slabs).reshape(count, outputs, outputs * count)
-    return table.transpose(1, 0, 2).reshape(outputs * count, -1)
+    x = rows.points[:, 1].reshape(lengths[0], -1, len(lengths))
+    a = rows.weights.reshape(lengths[0], math.prod(lengths[1:]), -1, 2, outputs)
+    return (on_grid[0].T @ jax.lax.map(slab, (x, a))).reshape(count, outputs, outputs, count)

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 from jax import Array
 
 from ..checks import is_traced, is_transformed
 from ..improvement.policies import Either
 from ..methods.base import Method, Policy
+from ..problem.goal import find_goal
 from ..problem.plant import Plant
 from ..verdict.judge import ROUGH, Verdict, closed_loop, judge
 from .derivatives import SimulatedSlopes, tied_to
@@ -53,8 +55,8 @@ def attempt_evaluation(plant: Plant, method: Method, policy: Policy, tolerance: 
     if method.plan.fitter.scheduled:  # Its rounds all evaluate the one policy.
         critic = _run(plant, method, policy, None, lambda: None, True).critic
     else:
-        windows = behaviour_windows(plant, method)
-        critic = fit_critic(plant, method, policy, windows, method.blank(plant).critic)
+        windows, blank = behaviour_windows(plant, method), method.blank(plant).critic
+        critic = fit_critic(plant, _aimed(plant, method), policy, windows, blank)
     value = method.value(critic, policy)
     verdict = _judged(plant, method, value, policy, tolerance, False)
     value = _differentiable(plant, method, value, policy)
@@ -69,11 +71,19 @@ def _run(
     report: Callable[[], Any],
     frozen: bool,
 ) -> Run:
+    method = _aimed(plant, method)
     if is_transformed((plant, method, initial)):
         run = iterate_traced(plant, method, initial, rounds, frozen)
         scheduled = method.plan.fitter.scheduled
         return run._replace(weights=tied_to(plant, run.weights)) if scheduled else run
     return iterate(plant, method, initial, rounds, report, frozen)
+
+
+def _aimed(plant: Plant, method: Method) -> Method:
+    """The method with this plant's own goal, since it may have been planned for another."""
+    plan = method.plan
+    goal = find_goal(plant, plan.goal, plan.units, np.True_ & (plant.discount_rate == 0))
+    return method.with_plan(goal=goal)
 
 
 def _differentiable(plant: Plant, method: Method, value: Any, policy: Policy) -> Any:
@@ -87,7 +97,7 @@ def _judged(
 ) -> Verdict:
     def at(accuracy: float) -> Verdict:
         paths = closed_loop(plant, method, policy, accuracy)
-        return judge(plant, method.with_plan(start=None), value, policy, paths, tolerance, optimal)
+        return judge(plant, method, value, policy, paths, tolerance, optimal)
 
     if method.basis.accuracy < ROUGH and not is_transformed((plant, method, policy, tolerance)):
         rough = at(ROUGH)

@@ -12,7 +12,6 @@ from ..arrays import chunked_map, opaque
 from ..compiler import compiled
 from ..fitters.rows import Equations, Rows
 from ..methods.base import Method, OffPolicy, Policy
-from ..problem.goal import find_goal
 from ..problem.plant import Plant
 from ..windows.window import Window, simulate, simulate_held
 
@@ -99,10 +98,7 @@ def stretched(method: Method) -> Method:
 def _boundary(plant: Plant, method: Method, windows: int) -> Rows:
     """Without a discount the value is zero at the goal, and stationary in state and action."""
     plan, n, m = method.plan, plant.states.size, plant.actions.size
-    undiscounted = plant.discount_rate == 0
-    goal = jax.lax.cond(
-        undiscounted, lambda: find_goal(plant, plan.goal, plan.units), lambda: plan.goal
-    )
+    goal, undiscounted = plan.goal, plant.discount_rate == 0
     level = method.readout(goal.action, goal.action)
     in_action = jax.jacfwd(method.readout)(goal.action, goal.action).T * plan.usual.radius[:, None]
     # The slope in the state is a central difference, since a row differentiates output 0 alone.

@@ -53,7 +53,7 @@ class Collocation(Fitter):
         step = jax.lax.custom_linear_solve(left_side, target - left_side(start), _solve, _solve)
         weights = basis.interpolate(start + step, viscosity)
         weights -= level(weights)
-        slopes = jax.vmap(lambda row: row.design(basis)[0])(boundary)[1:]
+        slopes = boundary.design(basis)[0].T[1:]
         normal = slopes @ slopes.T
         normal += (1e-12 * jnp.trace(normal) + 1e-100) * jnp.eye(len(normal))
         return (weights - jnp.linalg.solve(normal, slopes @ weights) @ slopes)[:, None]

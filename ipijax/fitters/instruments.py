@@ -211,7 +211,7 @@ class Instruments(Fitter):
         return jnp.asarray(self.known).at[features, outputs].add(scale * solution[: len(scale)])
 
     def _constrain(self, basis: Basis, critic: Array, rows: Rows) -> Array:
-        design = chunked_map(lambda row: self.idle @ row.design(basis), rows.batch)
+        design = jnp.tensordot(self.idle, rows.design(basis), 1).T
         misses = chunked_map(lambda row: row.residual(basis, critic), rows.batch)
         gram = design.T @ design
         gram += 1e-12 * jnp.trace(gram) / len(gram) * jnp.eye(len(gram))

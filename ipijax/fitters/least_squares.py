@@ -1,7 +1,7 @@
 """Ridge least squares, equations (D.4) and (D.5), streamed in chunks."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -29,11 +29,9 @@ class LeastSquares(Fitter):
 
     Attributes:
         ridge: The weight on the squared weights, as a share of the Gram matrix's mean diagonal.
-        structured: Whether to use the basis's own Gram matrix where it has one.
     """
 
     ridge: float = eqx.field(static=True)
-    structured: bool = eqx.field(static=True, default=True)
 
     def memory(self, basis: Basis, unknowns: int) -> float:
         return 8.0 * (5 * unknowns**2 + 6 * _CHUNK_ENTRIES)
@@ -46,12 +44,9 @@ class LeastSquares(Fitter):
         )
         fixed = jax.lax.stop_gradient(system)
         by_qr = self.ridge < _LEAST_GRAM_RIDGE and system.unknowns.count <= _MOST_QR_UNKNOWNS
-        solution = fixed.by_qr(self.ridge) if by_qr else fixed.by_gram(self.ridge, self.structured)
-        vector = _differentiable(not by_qr, system, *solution)
-        vector = jax.lax.cond(
-            system.is_pinned, lambda *a: system.pinned(*a), lambda w, _: w, vector, solution[1]
-        )
-        return system.unknowns.unpack(vector)
+        solution, moves, factor, shift = (fixed.by_qr if by_qr else fixed.by_gram)(self.ridge)
+        vector = _differentiable(not by_qr, system, solution, factor, shift)
+        return system.unknowns.unpack(system.pinned(vector, moves))
 
 
 class _Unknowns:
@@ -63,7 +58,8 @@ class _Unknowns:
         self.count = shape[0] * shape[1] if self.index is None else len(self.index)
 
     def pack(self, design: Array) -> Array:
-        return design.reshape(-1) if self.index is None else design.reshape(-1)[self.index]
+        flat = design.reshape(-1, design.shape[-1])
+        return flat if self.index is None else flat[self.index]
 
     def unpack(self, vector: Array) -> Array:
         if self.index is not None:
@@ -78,59 +74,65 @@ class _System(eqx.Module):
     unknowns: _Unknowns = eqx.field(static=True)
     mesh: Mesh | None = eqx.field(static=True)
 
-    @property
-    def is_pinned(self) -> Array:
-        return jnp.any(self.boundary.weights != 0)
-
-    def pinned(self, vector: Array, factor: Array) -> Array:
+    def pinned(self, vector: Array, moves: Array) -> Array:
         """The least costly change that meets the boundary rows exactly.
 
         Without a discount, the slightest offset of the equilibrium has infinite cost.
         """
         design = self._design(self.boundary)
-        moves = jax.lax.stop_gradient(cho_solve((factor.T, True), design))
         coupling = design.T @ moves + 1e-10 * jnp.eye(design.shape[1])
         return vector - moves @ jnp.linalg.solve(coupling, vector @ design)
 
-    def by_gram(self, ridge: float, structured: bool) -> tuple[Array, Array, Array]:
-        """The solution, an upper factor of the normal matrix, and the shift on its diagonal."""
+    def by_gram(self, ridge: float) -> tuple[Array, ...]:
+        """The solution, the moves that `pinned` needs, the Cholesky factor and the ridge's size."""
         count = self.unknowns.count
-        gram, moment = jnp.zeros((count, count)), jnp.zeros(count)
-        for rows in self.groups:
-            fast = self.basis.gram(rows) if structured and self.mesh is None else None
-            if fast is None:
-                gram, moment = self._stream(_add_to_gram, (gram, moment), rows)
-            else:
-                gram, moment = gram + fast, moment - self._gradient(jnp.zeros(count), [rows])
-        shift = max(ridge, _LEAST_GRAM_RIDGE) * jnp.trace(gram) / count
-        pins = self._design(self.boundary).T
+        sums = self.basis.gram(self.groups) if self.mesh is None else None
+        if sums is None:
+            sums = jnp.zeros((count, count)), jnp.zeros(count)
+            for rows in self.groups:
+                sums = self._stream(_add_to_gram, sums, rows)
+        (gram, moment), pins = sums, self._design(self.boundary)
+        # Read by index and before any reshape, the diagonal costs no pass over memory.
+        diagonal = 2 * tuple(np.indices(gram.shape[: gram.ndim // 2]))
+        shift = max(ridge, _LEAST_GRAM_RIDGE) * jnp.mean(gram[diagonal])
         # Written out, a few outer products fuse with the sum; a matrix product would not.
-        gram += total(pins[:, :, None] * pins[:, None, :]) if len(pins) <= 8 else pins.T @ pins
-        # The transposes cost nothing and spare two copies, since LAPACK stores by columns.
-        factor = jax.lax.linalg.cholesky(
-            (gram + shift * jnp.eye(count)).T, symmetrize_input=False
-        ).T
-        solution = cho_solve((factor.T, True), moment)
+        few = pins.shape[1] <= 8
+        pinning = total(pins.T[:, :, None] * pins.T[:, None, :]) if few else pins @ pins.T
+        normal = gram.reshape(count, count) + pinning + shift * jnp.eye(count)
+        # The transpose costs nothing and spares a copy, since LAPACK stores by columns.
+        factor = jax.lax.linalg.cholesky(normal.T, symmetrize_input=False)
+        solved = cho_solve((factor, True), jnp.column_stack([moment, pins]))
+        solution = solved[:, 0]
         if ridge < _LEAST_GRAM_RIDGE:  # One step of refinement takes out the larger ridge's bias.
-            solution -= cho_solve((factor.T, True), self.gradient(solution))
-        return solution, factor, shift
+            solution -= cho_solve((factor, True), self.gradient(solution))
+        return solution, solved[:, 1:], factor, shift
 
-    def by_qr(self, ridge: float) -> tuple[Array, Array, Array]:
+    def by_qr(self, ridge: float) -> tuple[Array, ...]:
         """As `by_gram`, without squaring the condition number."""
         count = self.unknowns.count
         triangle = jnp.zeros((count + 1, count + 1))
         for rows in self.groups:
             triangle = self._stream(_add_to_triangle, triangle, rows)
         shift = max(ridge, 1e-28) * jnp.sum(triangle[:, :-1] ** 2) / count
-        design, target = self._design(self.boundary), self.boundary.target
-        design = jnp.hstack([design, jnp.sqrt(shift) * jnp.eye(count)])
-        triangle = _add_to_triangle(triangle, design, jnp.pad(target, (0, count)))
+        pins = self._design(self.boundary)
+        design = jnp.hstack([pins, jnp.sqrt(shift) * jnp.eye(count)])
+        triangle = _add_to_triangle(triangle, design, jnp.pad(self.boundary.target, (0, count)))
         upper = triangle[:-1, :-1]
-        return jax.scipy.linalg.solve_triangular(upper, triangle[:-1, -1]), upper, shift
+        solution = jax.scipy.linalg.solve_triangular(upper, triangle[:-1, -1])
+        return solution, cho_solve((upper.T, True), pins), upper.T, shift
 
     def gradient(self, vector: Array) -> Array:
         """Ψ'(Ψw − b), with no design matrix."""
-        return self._gradient(vector, [*self.groups, self.boundary])
+
+        def loss(vector: Array) -> Array:
+            critic = opaque(self.unknowns.unpack(vector))
+            residuals = [
+                chunked_map(lambda row: row.residual(self.basis, critic), rows.batch)
+                for rows in (*self.groups, self.boundary)
+            ]
+            return jnp.sum(jnp.concatenate(residuals) ** 2) / 2
+
+        return jax.grad(loss)(vector)
 
     def trace(self) -> Array:
         """The summed squares of the design matrix."""
@@ -141,19 +143,8 @@ class _System(eqx.Module):
 
         return sum(jnp.sum(chunked_map(square, rows.batch)) for rows in self.groups)  # type: ignore[return-value]
 
-    def _gradient(self, vector: Array, groups: Sequence[Rows]) -> Array:
-        def loss(vector: Array) -> Array:
-            critic = opaque(self.unknowns.unpack(vector))
-            residuals = [
-                chunked_map(lambda r: r.residual(self.basis, critic), g.batch) for g in groups
-            ]
-            return jnp.sum(jnp.concatenate(residuals) ** 2) / 2
-
-        return jax.grad(loss)(vector)
-
     def _design(self, rows: Rows) -> Array:
-        """Features along the first axis, which is the faster layout for XLA's products."""
-        return jax.vmap(lambda row: self.unknowns.pack(row.design(self.basis)), out_axes=1)(rows)
+        return self.unknowns.pack(rows.design(self.basis))
 
     def _stream(self, add: Callable[[Any, Array, Array], Any], sums: Any, rows: Rows) -> Any:
         width = self.basis.count * max(rows.weights.shape[1:])
@@ -202,7 +193,7 @@ def _differentiable_jvp(ridged: bool, primals: Any, tangents: Any) -> tuple[Arra
 
         at_start, hessian = jax.linearize(gradient, start)
         step = jax.lax.custom_linear_solve(
-            hessian, at_start, lambda _, b: cho_solve((factor.T, True), b), symmetric=True
+            hessian, at_start, lambda _, b: cho_solve((factor, True), b), symmetric=True
         )
         return start - step + jax.lax.stop_gradient(step)
 

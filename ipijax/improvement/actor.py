@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from ..arrays import clip
+from ..arrays import Points, clip
 from ..bases import Basis
+from ..compiler import total
 from ..problem.box import Box
 
 
@@ -21,37 +22,51 @@ class Actor(eqx.Module):
     limits: Box
 
     def __call__(self, x: Array) -> Array:
-        y, low, high = self.basis.combine(self.weights, x), self.limits.low, self.limits.high
-        finite = jnp.isfinite(low) & jnp.isfinite(high)
-        box = Box(jnp.where(finite, low, -1.0), jnp.where(finite, high, 1.0))
-        return clip(
-            jnp.where(finite, box.centre + box.radius * jnp.tanh(y / box.radius), y), low, high
-        )
+        return _squashed(self.basis.combine(self.weights, x), self.limits)
+
+
+def _squashed(y: Array, limits: Box) -> Array:
+    low, high = limits.low, limits.high
+    finite = jnp.isfinite(low) & jnp.isfinite(high)
+    box = Box(jnp.where(finite, low, -1.0), jnp.where(finite, high, 1.0))
+    return clip(jnp.where(finite, box.centre + box.radius * jnp.tanh(y / box.radius), y), low, high)
 
 
 def train(
     basis: Basis,
     action_basis: Basis,
     table: Array,
-    states: Array,
+    anchors: Points,
     limits: Box,
     optimizer: optax.GradientTransformation,
     steps: int,
 ) -> Array:
-    """The actor's weights after ascending Σ table[s]·ψ(actor(states[s])) from zero.
+    """The actor's weights after ascending Σ table[s]·ψ(actor(anchors[s])) from zero.
 
     The critic enters only through ``table``, its coefficients of the action features ψ at each
     state, which is contracted once.
     """
     optimizer = optax.with_extra_args_support(optimizer)
 
+    table = table.T  # With the states last, the sums below run as vector code.
+
+    def gains(outputs: Array) -> Array:
+        actions = jax.vmap(_squashed, (0, None))(outputs, limits)
+        return total(table * action_basis.table(actions))
+
     def loss(weights: Array) -> Array:
-        actions = jax.vmap(Actor(basis, weights, limits))(states)
-        return -jnp.sum(table * jax.vmap(action_basis.features)(actions))
+        return -jnp.sum(gains(basis.at(weights, anchors)))
+
+    def slope(weights: Array) -> Array:
+        # Each state's gain depends on its own outputs alone, so forward mode gives all the slopes
+        # in one pass for each action.
+        outputs, pull_back = jax.vjp(lambda w: basis.at(w, anchors), weights)
+        slopes = jax.jacfwd(lambda shift: gains(outputs + shift[None, :]))(jnp.zeros(limits.size))
+        return pull_back(-slopes)[0]
 
     def advance(state: tuple[Array, Any], _: None) -> tuple[tuple[Array, Any], None]:
         weights, memory = state
-        value, gradient = jax.value_and_grad(loss)(weights)
+        value, gradient = loss(weights), slope(weights)
         update, memory = optimizer.update(
             gradient, memory, weights, value=value, grad=gradient, value_fn=loss
         )

@@ -11,6 +11,7 @@ from jax import Array
 
 from ..arrays import clip, corners, scatter
 from ..problem.box import Box
+from ..problem.plant import Plant
 
 Objective = Callable[[Array], Array]
 
@@ -30,6 +31,13 @@ class Maximiser(eqx.Module):
     limits: Box
     usual: Box
     bounded: bool = eqx.field(static=True)
+
+    @staticmethod
+    def of(plant: Plant, usual: Box) -> "Maximiser":
+        """The maximiser over a plant's actions, whose limits may have moved past ``usual``."""
+        ends = plant.limit(usual.low), plant.limit(usual.high)
+        usual = eqx.tree_at(lambda box: (box.low, box.high), usual, ends)
+        return Maximiser(plant.actions, usual, plant.bounded)
 
     def __call__(self, objective: Objective, degree: float) -> Array:
         """The maximiser of an objective that is a polynomial of at most this degree, if finite."""

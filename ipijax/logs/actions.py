@@ -15,7 +15,7 @@ from jax import Array
 
 from ..arrays import scatter
 from ..bases import Basis, Polynomials
-from ..compiler import compiled
+from ..compiler import compiled_with
 from ..methods.action_dependent import ActionDependent
 from ..methods.base import Method
 from ..problem.box import Box
@@ -110,11 +110,11 @@ def action_terms(x: np.ndarray, u: np.ndarray, box: Box, usual: Box) -> list[np.
     return [(terms[:, :, None] * z[:, None, :]).reshape(len(u), -1) for terms in (u, higher)]
 
 
-@compiled
+@compiled_with(light=True)
 def _features(basis: Basis, points: Any) -> Array:
     return jax.vmap(basis.features)(points)
 
 
-@compiled
+@compiled_with(light=True)
 def _rewards(plant: Plant, states: Any, actions: Any) -> Array:
     return jax.vmap(jax.vmap(plant.reward, (None, 0)), (0, None))(states, actions)

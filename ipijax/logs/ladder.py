@@ -24,7 +24,7 @@ class NormalisedGaussians(Gaussians):
             low, high = self.domain.low[axis] - margin, self.domain.high[axis] + margin
             coordinate = jnp.clip(coordinate, low, high)
         bumps = super()._factor(axis, coordinate)
-        return bumps / jnp.sum(bumps)
+        return bumps / jnp.sum(bumps, axis=0)
 
 
 class Rung(NamedTuple):

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..arrays import scatter
+from ..arrays import Points, scatter
 from ..automatic.memory import require_memory
 from ..bases import Basis, Polynomials
 from ..compiler import compiled
 from ..fitters.instruments import Group, Instruments
 from ..methods import IQPI
 from ..methods.base import Method
-from ..methods.plan import Plan, Points
+from ..methods.plan import Plan
 from ..problem.box import Box
 from ..problem.goal import Units
 from ..problem.plant import Plant

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from ..arrays import scatter
-from ..compiler import compiled
+from ..compiler import compiled_with
 from ..problem.box import Box
 from ..problem.goal import Goal, Units, find_goal
 from ..problem.plant import Plant
@@ -53,7 +53,7 @@ def find_target(plant: Plant, steps: Steps) -> Target:
     return Target(goal, units, not flat.any(), concave, float(peak) if concave else np.inf)
 
 
-@compiled
+@compiled_with(light=True)
 def _climb(plant: Plant, states: Any, action: Any, reach: Any) -> Any:
     n, rewards = states.shape[1], jax.vmap(plant.reward, (0, None))(states, action)
     size = jnp.std(rewards)

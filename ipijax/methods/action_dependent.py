@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from ..arrays import chunked_map, scatter
+from ..arrays import scatter
 from ..bases import Basis, Polynomials
 from ..checks import as_count, as_counts
 from ..compiler import total
@@ -77,12 +77,11 @@ class ActionDependent(OffPolicy):
     def improve(self, critic: Any, plant: Plant) -> Weights:
         if self.optimizer is None:
             return Weights(critic, None)
-        states = (self.plan.anchors or self.plan.starts).states
-        outputs = chunked_map(lambda x: self.basis.combine(critic, x), states)
-        table = self.gain * outputs[:, -self.action_basis.count :]
+        anchors = self.plan.anchors or self.plan.starts
+        table = self.gain * self.basis.at(critic, anchors)[:, -self.action_basis.count :]
         bases = self.basis, self.action_basis
         return Weights(
-            critic, train(*bases, table, states, plant.actions, self.optimizer, self.actor_steps)
+            critic, train(*bases, table, anchors, plant.actions, self.optimizer, self.actor_steps)
         )
 
     def policy(self, weights: Weights, plant: Plant) -> Policy:

@@ -144,9 +144,7 @@ class Method(eqx.Module):
         return {}
 
     def maximiser(self, plant: Plant) -> Maximiser:
-        low, high = (plant.limit(end) for end in (self.plan.usual.low, self.plan.usual.high))
-        usual = eqx.tree_at(lambda box: (box.low, box.high), self.plan.usual, (low, high))
-        return Maximiser(plant.actions, usual, plant.bounded)
+        return Maximiser.of(plant, self.plan.usual)
 
 
 class OffPolicy(Method):

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 from jax import Array
 
+from ..arrays import Points
 from ..fitters.rows import Fitter
 from ..problem.box import Box
 from ..problem.goal import Goal, Units
@@ -16,13 +17,6 @@ class Weights(NamedTuple):
 
     critic: Any
     actor: Array | None
-
-
-class Points(NamedTuple):
-    """States, one a row, and the axes of their grid if they form one."""
-
-    states: Any
-    grid: tuple[Array, ...] | None = None
 
 
 class Plan(eqx.Module):

@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from ..compiler import compiled_with
 from .plant import Plant
 
 
@@ -50,15 +52,16 @@ class _Equations(eqx.Module):
         return jnp.concatenate([slope, drift])
 
 
-def find_goal(plant: Plant, guess: Goal, units: Units) -> Goal:
-    """Solve f = 0 and ∇R = 0 from a guess, which is handed back if there is no solution."""
+@compiled_with(light=True)
+def find_goal(plant: Plant, guess: Goal, units: Units, wanted: Any = np.True_) -> Goal:
+    """Solve f = 0 and ∇R = 0 from a guess, which is handed back if none is found or wanted."""
     n = plant.states.size
     scale = jnp.concatenate([jax.lax.stop_gradient(plant.states.radius), units.action])
     origin = jnp.concatenate([guess.state, guess.action])
     equations = _Equations(plant, origin, scale, units)
     z, miss = _search(jax.lax.stop_gradient(equations), jnp.zeros(len(origin)))
     action = (origin + scale * z)[n:]
-    found = (miss < 1e-20) & jnp.all(plant.limit(action) == action)
+    found = wanted & (miss < 1e-20) & jnp.all(plant.limit(action) == action)
     point = origin + scale * _root(equations, jnp.where(found, z, 0), found)
     return Goal(point[:n], point[n:], found)
 

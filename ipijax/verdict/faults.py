@@ -18,7 +18,7 @@ def first_fault(*pairs: tuple[Array, Code]) -> Array:
     return jnp.select([held for held, _ in pairs], [int(code) for _, code in pairs], 0)
 
 
-@compiled_with("needs_affine")
+@compiled_with("needs_affine", light=True)
 def inspect(plant: Plant, usual: Box, needs_affine: bool) -> tuple[Array, Array, Array]:
     """A code, and a state and an action at which a function is not finite, if there are any."""
     n, m = plant.states.size, plant.actions.size

@@ -7,7 +7,7 @@ themselves lie below the optimum.
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -92,14 +92,12 @@ def closed_loop(
     return follow(plant, policy, starts, method.plan.units.time, least, method.plan.stiff)
 
 
-def relevant(plant: Plant, method: Method, paths: Paths) -> Any:
+def relevant(rate: Any, time_scale: Any, paths: Paths) -> Any:
     """Which of the paths' states matter to the value in the box."""
-    times = method.plan.units.time * np.append(0.0, SEGMENT_ENDS)
-    early = plant.discount_rate * times < -np.log(_RELEVANT)
+    early = rate * time_scale * np.append(0.0, SEGMENT_ENDS) < -np.log(_RELEVANT)
     return (paths.weights > 0) & early[:, None] & (paths.codes == Code.SUCCESS)[None, :]
 
 
-@compiled_with("optimal")
 def judge(
     plant: Plant,
     method: Method,
@@ -110,25 +108,53 @@ def judge(
     optimal: bool,
 ) -> Verdict:
     """Judge the value as that of the policy, or with ``optimal`` as the optimal one."""
-    plant, method, value, policy = jax.lax.stop_gradient((plant, method, value, policy))
-    starts, domain = paths.states[0], method.plan.domain
-    inner = slice(0, len(starts) - len(corners(plant.states.size, 16)))
-    terms = functools.partial(_terms, plant, method.maximiser(plant), value, policy, optimal)
+    plan = method.plan
+    fault = inspect(plant, plan.usual, method.needs_affine)[0]
+    claims = _claims(plant, plan.usual, value, policy, paths, optimal)
+    scales = plant.states, plan.domain, plant.discount_rate, plan.units.time
+    return _weigh(scales, claims, paths, fault, tolerance, np.array(optimal))
+
+
+class _Claims(NamedTuple):
+    """For each start: the value, the reward, the Bellman residual and the regret of its path."""
+
+    predicted: Array
+    reward: Array
+    residual: Array
+    regret: Array
+
+
+@compiled_with("optimal", light=True)
+def _claims(
+    plant: Plant, usual: Box, value: Any, policy: Policy, paths: Paths, optimal: bool
+) -> _Claims:
+    plant, usual, value, policy = jax.lax.stop_gradient((plant, usual, value, policy))
+    terms = functools.partial(_terms, plant, Maximiser.of(plant, usual), value, policy, optimal)
 
     # Most segments are empty, since paths converge long before the last one.
     def at(part: tuple[Array, Array]) -> tuple[Array, ...]:
-        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(jax.vmap(terms), starts))
+        blank = (jnp.zeros(len(part[0])),) * 4
         return jax.lax.cond(part[1].any(), jax.vmap(terms), lambda _: blank, part[0])
 
     predicted, reward, residual, gain = jax.lax.map(at, (paths.states, paths.weights > 0))
     regret = jnp.sum(jnp.where(paths.weights > 0, paths.weights * gain, 0), axis=0)
-    miss = jnp.abs(predicted[0] - paths.returns) + regret
+    return _Claims(predicted[0], reward[0], residual[0], regret)
+
+
+# It sees only shapes, so one compilation serves every problem, method and basis.
+@compiled_with(light=True)
+def _weigh(
+    scales: Any, claims: _Claims, paths: Paths, fault: Array, tolerance: Array, optimal: Any
+) -> Verdict:
+    box, domain, rate, time_scale = jax.lax.stop_gradient(scales)
+    starts = paths.states[0]
+    inner = slice(0, len(starts) - len(corners(box.size, 16)))
+    miss = jnp.abs(claims.predicted - paths.returns) + claims.regret
     admissible = jnp.all(paths.codes == Code.SUCCESS)
     error = rms(miss[inner]) / span(paths.returns[inner])
     error = jnp.where(admissible & ~jnp.isnan(error), error, jnp.inf)
 
-    finite = jnp.isfinite(predicted[0]).all()
-    fault = inspect(plant, method.plan.usual, method.needs_affine)[0]
+    finite = jnp.isfinite(claims.predicted).all()
     # A policy that came from a broken fit says nothing about the problem.
     failures = [
         (jnp.any(paths.codes == code), code)
@@ -142,19 +168,19 @@ def judge(
         (~(error <= tolerance), Code.INACCURATE),
     )
 
-    seen = relevant(plant, method, paths)[..., None]
-    visited = jax.vmap(jax.vmap(plant.states.wrap))(paths.states)
+    seen = relevant(rate, time_scale, paths)[..., None]
+    visited = jax.vmap(jax.vmap(box.wrap))(paths.states)
     outside = jnp.abs(jax.vmap(jax.vmap(domain.normalise))(visited)) > 1 + 1e-9
     return Verdict(
         code=jnp.where(fault != Code.SUCCESS, fault, code),
         error=error,
         worst=jnp.max(miss) / span(paths.returns[inner]),
-        residual=rms(residual[0, inner]) / span(reward[0, inner]),
+        residual=rms(claims.residual[inner]) / span(claims.reward[inner]),
         mean_return=jnp.where(admissible, jnp.mean(paths.returns[inner]), -jnp.inf),
         settles=jnp.mean(paths.settled[inner], dtype=float),
         leaves=jnp.mean((seen & outside).any(axis=(0, 2))[inner], dtype=float),
-        low=jnp.min(jnp.where(seen, visited, plant.states.low[None, None]), axis=(0, 1)),
-        high=jnp.max(jnp.where(seen, visited, plant.states.high[None, None]), axis=(0, 1)),
+        low=jnp.min(jnp.where(seen, visited, box.low[None, None]), axis=(0, 1)),
+        high=jnp.max(jnp.where(seen, visited, box.high[None, None]), axis=(0, 1)),
         witness=starts[jnp.argmax(jnp.where(admissible, miss, (paths.codes == code) * 1.0))],
     )
 
