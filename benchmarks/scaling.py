@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ from .plants import masses, stable_linear
 
 
 def gradient() -> list[dict[str, Any]]:
-    """One evaluation of a pendulum whose torque has 20 Fourier coefficients, and its gradient."""
+    """One checked evaluation of a pendulum with 20 Fourier coefficients, and its gradient."""
     pendulum, harmonics = ipi.systems.pendulum(), np.arange(1.0, 21)
 
     def dynamics(x: Any, u: Any, args: Any) -> Any:
@@ -30,21 +31,21 @@ def gradient() -> list[dict[str, Any]]:
                 pendulum, dynamics=dynamics, args=pendulum.args | {"ripple": ripple}
             )
             method = ipi.paper.method(name)
-            return ipi.evaluate(problem, lambda x: jnp.sin(x[:1]), method, throw=False).value(
-                [1, 0]
-            )
+            found = ipi.evaluate(problem, lambda x: jnp.sin(x[:1]), method, throw=False)
+            return found.value([1, 0]), found.success
 
-        plain, slope, steps = jax.jit(value), jax.jit(jax.grad(value)), 1e-2 * np.eye(20)
+        plain, slope = jax.jit(value), jax.jit(jax.grad(value, has_aux=True))
         one, both = (fastest(lambda f=f: f(ripple)) for f in (plain, slope))
-        differences, many = once(
-            lambda f=plain, steps=steps: (
-                np.array([f(ripple + d) - f(ripple - d) for d in steps]) / 2e-2
-            )
-        )
-        miss = np.linalg.norm(differences - slope(ripple)) / np.linalg.norm(differences)
+        differences, many = once(functools.partial(_differences, plain, ripple))
+        miss = np.linalg.norm(differences - slope(ripple)[0]) / np.linalg.norm(differences)
         ratios = {"gradient_ratio": both / one, "differences_ratio": many / one}
         rows.append({"method": name.upper(), "evaluation_s": one, **ratios, "disagreement": miss})
     return rows
+
+
+def _differences(function: Any, at: np.ndarray, step: float = 1e-2) -> np.ndarray:
+    steps = step * np.eye(len(at))
+    return np.array([function(at + d)[0] - function(at - d)[0] for d in steps]) / (2 * step)
 
 
 def with_samples(count: int) -> dict[str, Any]:

@@ -27,6 +27,22 @@ def is_transformed(tree: Any) -> bool:
     return is_traced(tree) or is_traced(jax.lax.full((), 0.0))
 
 
+def constant(tree: Any) -> Any:
+    """The tree without derivatives.
+
+    Under ``grad`` alone that makes it concrete again, so work on it reuses the programs that
+    ordinary calls have compiled.
+    """
+
+    def stopped(leaf: Any) -> Any:
+        if not is_traced(leaf):
+            return leaf
+        leaf = jax.lax.stop_gradient(leaf)
+        return leaf if is_traced(leaf) else np.asarray(leaf)
+
+    return jax.tree.map(stopped, tree)
+
+
 def as_floats(value: Any, name: str = "the value") -> Any:
     """A double-precision array, held by NumPy unless it is traced."""
     if is_traced(value):

@@ -15,7 +15,7 @@ from . import logs
 from .automatic.planning import planned
 from .automatic.search import Search
 from .automatic.survey import Survey, survey
-from .checks import as_count, as_floats, is_traced, is_transformed, require_positive
+from .checks import as_count, as_floats, constant, is_traced, is_transformed, require_positive
 from .core.attempt import Attempt, attempt_evaluation, attempt_solve
 from .core.derivatives import differentiable_if
 from .function import StateFunction
@@ -219,9 +219,9 @@ def _solution(plant: Plant, attempt: Attempt, tolerance: Any, rounds: int | None
     )
     if rounds is None and not method.recipe:
         # Solving again with this method resumes from the answer, steadied by a little inertia.
-        start = jax.lax.stop_gradient(run.weights) if is_traced(run) else run.weights
         fitter = method.plan.fitter.resumed(method.basis)
         inertia = (not fitter.scheduled) / method.time_scale
+        start = constant(run.weights)
         method = method.with_plan(start=start, fitter=fitter, inertia=inertia, decay=np.array(0.5))
     return Solution(
         value=StateFunction(_guarded(valid, attempt.value), n),

@@ -11,6 +11,7 @@ import ipijax as ipi
 from benchmarks import recordings
 from benchmarks.recordings import CHAIN, best_gain, chain, excess_cost, gain_of, regulator
 from ipijax.logs import sized
+from ipijax.logs.delay import find_delay
 from ipijax.logs.scales import sensor_noise
 from ipijax.logs.sliding import slide
 from ipijax.logs.steps import read_steps
@@ -137,6 +138,22 @@ def test_pure_feedback_is_refused(noise):
     with pytest.raises(ipi.SolveError, match="dither") as caught:
         ipi.solve(PROBLEM, data=under_feedback(0, noise, 0.0))
     assert caught.value.solution.result == ipi.Code.UNEXCITED
+
+
+@pytest.mark.parametrize("rows", [20, -12])
+def test_a_delayed_input_is_refused_and_measured(rows):
+    (log,) = chain(0, 0.01)
+    shifted = ipi.Episode(log.t, log.x, np.roll(log.u, -rows, axis=0))
+    solution = ipi.solve(PROBLEM, ipi.ICPI(ipi.Polynomials(2)), data=shifted, throw=False)
+    assert solution.result == ipi.Code.DELAYED
+    assert solution.verdict.delay == pytest.approx(0.01 * rows, abs=0.011)
+
+
+def test_a_delay_is_found_on_a_nonlinear_plant_and_only_where_there_is_one():
+    box, logs = ipi.systems.pendulum().states, recordings.pendulum(0, 0.01)
+    for rows in (0, 4):
+        shifted = [ipi.Episode(log.t[4:], log.x[:-4], log.u[rows:][:97]) for log in logs]
+        assert find_delay(read_steps(shifted, box, 1), box).time == pytest.approx(0.01 * rows)
 
 
 def test_dithered_feedback_succeeds_only_with_a_good_gain():

@@ -23,9 +23,7 @@ from .memory import require_memory
 from .survey import Survey
 
 # In units of the time scale. Short windows make least squares exact to about nine digits.
-# Collocation needs windows that cross a few cells, and descent moves one window in a round.
 _SHORT_WINDOW = 0.02
-_LONG_WINDOWS = {Collocation: 0.4, Descent: 0.8}
 _STRIDE = 0.1
 _LEARNING_RATE = 6e-3
 _STIFF_RATIO = 200
@@ -124,13 +122,7 @@ def _stiffness(scales: Survey) -> float:
 
 
 def _with_stepping(method: Method, scales: Survey, fitter: Fitter) -> Method:
-    long = _LONG_WINDOWS.get(type(fitter))  # type: ignore[arg-type]
-    if isinstance(fitter, MonotoneCollocation):
-        # Its windows place a switch to within one step, so they shrink with the cells.
-        long = min(0.4, 8 * method.basis.domain.size / max(method.basis.shape))
-    elif isinstance(fitter, Collocation) and method.basis.domain.size > 1:
-        # Viscosity is a cell's size squared over the window; this keeps it in step with the size.
-        long = min(_LONG_WINDOWS[Collocation], 36 / max(method.basis.shape))
+    long = fitter.long_window(method.basis)
     window, length = method.window, long or 8 * _SHORT_WINDOW
     if window is None:
         length = long * max(1, _stiffness(scales) / 4) if long else _SHORT_WINDOW

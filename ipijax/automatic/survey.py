@@ -1,6 +1,6 @@
 """The scales of a problem, measured from its functions, so that no choice depends on units."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from ..arrays import rms, scatter
-from ..checks import is_traced
+from ..checks import constant
 from ..compiler import compiled_with
 from ..problem.box import Box
 from ..problem.goal import Goal, Units, find_goal
@@ -37,10 +37,15 @@ class Survey(NamedTuple):
 
 def survey(plant: Plant) -> Survey:
     """Measure the scales. They are rounded, so only the action limits give them derivatives."""
-    usual, units, slow_time, guess, most = _probe(plant)
-    fixed = jax.lax.stop_gradient(plant) if is_traced(plant) else plant
-    goal = find_goal(fixed, guess, units, np.True_)
-    return Survey(usual, units, slow_time, goal, _peak(fixed, goal, most))
+    fixed = constant(plant)
+    wanted, units, slow_time, guess, most = _probe(fixed)
+    goal = find_goal(fixed, guess, units)
+    return Survey(_within(*wanted, plant.actions), units, slow_time, goal, _peak(fixed, goal, most))
+
+
+@compiled_with(light=True)
+def _within(low: Array, high: Array, limits: Box) -> Box:
+    return Box(jnp.maximum(low, limits.low), jnp.minimum(high, limits.high))
 
 
 @compiled_with(light=True)
@@ -50,24 +55,24 @@ def _peak(plant: Plant, goal: Goal, most: Array) -> Array:
 
 
 @compiled_with(light=True)
-def _probe(plant: Plant) -> tuple[Box, Units, Array, Goal, Array]:
-    """As `survey`, with a guess of the goal and the most reward seen, less rounding."""
-    limits, plant = plant.actions, jax.lax.stop_gradient(plant)
-    n = plant.states.size
+def _probe(plant: Plant) -> tuple[Any, Units, Array, Goal, Array]:
+    """The actions' ends before limits, the scales, a guess of the goal and the most reward seen."""
+    n, limits = plant.states.size, plant.actions
     shares = np.vstack([np.full(n + limits.size, 0.5), scatter(63, n + limits.size, seed=3)])
     x = jax.vmap(plant.states.at)(shares[:, :n])
     centre = _cheapest_action(plant)
     reach = _reach(plant, x, centre)
-    usual = Box(jnp.maximum(centre - reach, limits.low), jnp.minimum(centre + reach, limits.high))
+    usual = _within(centre - reach, centre + reach, limits)
 
-    u = jax.lax.stop_gradient(jax.vmap(usual.at)(shares[:, n:]))
+    u = jax.vmap(usual.at)(shares[:, n:])
     fast, slow = _rates(plant, x, u)
     rewards = jax.vmap(plant.reward)(x, u)
     spread = _finite(jnp.std(rewards))
-    units = Units(1 / fast, jax.lax.stop_gradient(usual.radius), jnp.where(spread > 0, spread, 1))
+    units = Units(1 / fast, usual.radius, jnp.where(spread > 0, spread, 1))
     best = jnp.argmax(jax.vmap(plant.reward, (0, None))(x, centre))
     guess = Goal(x[best], centre, jnp.array(False))
-    return usual, units, 1 / slow, guess, rewards.max() - 1e-9 * units.reward
+    ends = centre - reach, centre + reach
+    return ends, units, 1 / slow, guess, rewards.max() - 1e-9 * units.reward
 
 
 def _finite(values: Array) -> Array:

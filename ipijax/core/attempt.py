@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from ..checks import is_traced, is_transformed
+from ..checks import constant, is_traced, is_transformed
 from ..improvement.policies import Either
 from ..methods.base import Method, Policy
 from ..problem.goal import find_goal
@@ -14,7 +14,7 @@ from ..problem.plant import Plant
 from ..verdict.judge import ROUGH, Verdict, closed_loop, judge
 from .derivatives import SimulatedSlopes, tied_to
 from .evaluation import behaviour_windows, fit_critic
-from .loop import Run, iterate, iterate_traced
+from .loop import Run, iterate
 from .rounds import acting_policy
 
 
@@ -72,11 +72,10 @@ def _run(
     frozen: bool,
 ) -> Run:
     method = _aimed(plant, method)
-    if is_transformed((plant, method, initial)):
-        run = iterate_traced(plant, method, initial, rounds, frozen)
-        scheduled = method.plan.fitter.scheduled
-        return run._replace(weights=tied_to(plant, run.weights)) if scheduled else run
-    return iterate(plant, method, initial, rounds, report, frozen)
+    run = iterate(plant, method, initial, rounds, report, frozen)
+    if method.plan.fitter.scheduled and is_traced(plant):
+        return run._replace(weights=tied_to(plant, run.weights))
+    return run
 
 
 def _aimed(plant: Plant, method: Method) -> Method:
@@ -95,6 +94,8 @@ def _differentiable(plant: Plant, method: Method, value: Any, policy: Policy) ->
 def _judged(
     plant: Plant, method: Method, value: Any, policy: Policy, tolerance: Any, optimal: bool
 ) -> Verdict:
+    plant, method, value, policy, tolerance = constant((plant, method, value, policy, tolerance))
+
     def at(accuracy: float) -> Verdict:
         paths = closed_loop(plant, method, policy, accuracy)
         return judge(plant, method, value, policy, paths, tolerance, optimal)

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from ..arrays import opaque
+from ..checks import constant, is_transformed
 from ..methods.base import Method, Policy
 from ..methods.plan import Weights
 from ..problem.plant import Plant
@@ -51,7 +52,43 @@ def iterate(
     report: Callable[[], Any],
     frozen: bool = False,
 ) -> Run:
-    """Make exactly ``rounds`` rounds, or iterate to convergence, calling ``report`` after each."""
+    """Make exactly ``rounds`` rounds, or iterate to convergence.
+
+    On concrete numbers ``report`` is called after each round. Under a transform, a run to
+    convergence records only its last round.
+    """
+    given = plant, method, initial
+    if not is_transformed(given):
+        first, before, state, trail, changes = _on_host(*given, rounds, report, frozen)
+        if rounds is not None or method.plan.fitter.scheduled:
+            return _as_it_stands(method, first, before, state, trail, changes)
+        state = state._replace(inertia=np.zeros(()))
+        method = method.with_plan(start=None)
+        critic = _reported_critic(plant, method, initial, behaviour_windows(plant, method), state)
+        return Run(
+            state.weights, critic, state, first, trail, changes, state.rounds, settled(state)
+        )
+    if rounds is not None:
+        return _unrolled(*given, rounds, frozen)
+
+    fixed = constant(given)
+    traced = is_transformed(fixed)
+    state = _converged(*fixed, frozen) if traced else _on_host(*fixed, None, report, frozen)[2]
+    if method.plan.fitter.scheduled:
+        last = jax.tree.map(lambda leaf: leaf[None], (state.weights, state.change))
+        return _as_it_stands(method, state, state, state, *last)
+    return _at_rest(*given, state)
+
+
+def _on_host(
+    plant: Plant,
+    method: Method,
+    initial: Policy,
+    rounds: int | None,
+    report: Callable[[], Any],
+    frozen: bool,
+) -> tuple[State, State, State, Weights, Array]:
+    """The first state, the last two, and every round's weights and change."""
     first = state = before = first_state(plant, method, rounds is not None, frozen)
     viscosity, budget = np.array(method.plan.fitter.viscosity), method
     plant, method, initial = jax.device_put((plant, method.with_plan(start=None), initial))
@@ -61,12 +98,7 @@ def iterate(
         before, state = state, _to_host(step(plant, method, initial, windows, state, viscosity))
         trail.append((state.weights, state.change))
         report()
-    stacked, changes = jax.tree.map(lambda *leaves: np.stack(leaves), *trail)
-    if rounds is not None or method.plan.fitter.scheduled:
-        return _as_it_stands(method, first, before, state, stacked, changes)
-    state = state._replace(inertia=np.zeros(()))
-    critic = _reported_critic(plant, method, initial, windows, state)
-    return Run(state.weights, critic, state, first, stacked, changes, state.rounds, settled(state))
+    return first, before, state, *jax.tree.map(lambda *leaves: np.stack(leaves), *trail)
 
 
 def _reported_critic(
@@ -92,38 +124,48 @@ def _to_host(state: State) -> State:
 
 
 @functools.partial(jax.jit, static_argnames=("rounds", "frozen"))
-def iterate_traced(
-    plant: Plant, method: Method, initial: Policy, rounds: int | None, frozen: bool = False
-) -> Run:
-    """`iterate` as one differentiable program. Without ``rounds`` it records one round."""
+def _unrolled(plant: Plant, method: Method, initial: Policy, rounds: int, frozen: bool) -> Run:
+    """Exactly ``rounds`` rounds, as one differentiable program."""
+    plant, method, initial = opaque((plant, method, initial))
+    advance = _round(plant, method, initial, behaviour_windows(plant, method))
+    first = jax.tree.map(jnp.asarray, first_state(plant, method, True, frozen))
+
+    def record(pair: tuple[State, State], _: None) -> tuple[tuple[State, State], Any]:
+        state = advance(pair[1])
+        return (pair[1], state), (state.weights, state.change)
+
+    (before, state), (trail, changes) = jax.lax.scan(record, (first, first), length=rounds)
+    return _as_it_stands(method, first, before, state, trail, changes)
+
+
+@functools.partial(jax.jit, static_argnames="frozen")
+def _converged(plant: Plant, method: Method, initial: Policy, frozen: bool) -> State:
+    """The state at which more rounds would not help. It has no derivatives."""
+    plant, method, initial = opaque((plant, method, initial))
+    return jax.lax.while_loop(
+        lambda state: ~finished(method, state),
+        _round(plant, method, initial, behaviour_windows(plant, method)),
+        jax.tree.map(jnp.asarray, first_state(plant, method, False, frozen)),
+    )
+
+
+def _round(
+    plant: Plant, method: Method, initial: Policy, windows: Window | None
+) -> Callable[[State], State]:
+    viscosity = jnp.array(method.plan.fitter.viscosity, float)
+    return lambda state: step(plant, method, initial, windows, state, viscosity)
+
+
+@jax.jit
+def _at_rest(plant: Plant, method: Method, initial: Policy, state: State) -> Run:
+    """A converged state, with the derivatives of a fixed point."""
     plant, method, initial = opaque((plant, method, initial))
     windows = behaviour_windows(plant, method)
-    viscosity = jnp.array(method.plan.fitter.viscosity, float)
-    first = jax.tree.map(jnp.asarray, first_state(plant, method, rounds is not None, frozen))
-
-    if rounds is not None:
-
-        def advance(pair: tuple[State, State], _: None) -> tuple[tuple[State, State], Any]:
-            state = step(plant, method, initial, windows, pair[1], viscosity)
-            return (pair[1], state), (state.weights, state.change)
-
-        (before, state), (trail, changes) = jax.lax.scan(advance, (first, first), length=rounds)
-        return _as_it_stands(method, first, before, state, trail, changes)
-
-    fixed = jax.lax.stop_gradient((plant, method, initial, windows))
-    state = jax.lax.while_loop(
-        lambda state: ~finished(fixed[1], state),
-        lambda state: step(*fixed, state, viscosity),
-        jax.lax.stop_gradient(first),
-    )
-    if method.plan.fitter.scheduled:
-        last = jax.tree.map(lambda leaf: leaf[None], (state.weights, state.change))
-        return _as_it_stands(method, state, state, state, *last)
+    advance = _round(plant, method, initial, windows)
     at_rest, state = settled(state), state._replace(inertia=jnp.zeros(()), fresh=jnp.array(False))
 
     def once_more(weights: Weights) -> Weights:
-        resting = state._replace(weights=weights)
-        return step(plant, method, initial, windows, resting, viscosity).weights
+        return advance(state._replace(weights=weights)).weights
 
     state = state._replace(weights=implicit(once_more, state.weights, at_rest))
     critic = _reported_critic(plant, method, initial, windows, state)

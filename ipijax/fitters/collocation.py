@@ -11,6 +11,8 @@ from ..bases import Splines
 from ..compiler import total
 from .rows import Equations, Fitter, Rows
 
+_LONGEST = 0.4
+
 
 class Collocation(Fitter):
     """Solves for the values at the knots by BiCGSTAB, in time and memory linear in their number.
@@ -26,6 +28,11 @@ class Collocation(Fitter):
 
     def memory(self, basis: Splines, unknowns: int) -> float:
         return 8.0 * (unknowns * (4 ** (basis.domain.size + 1) + 32) + 6 * max(basis.shape) ** 2)
+
+    def long_window(self, basis: Splines) -> float:
+        # Windows must cross a few cells. Viscosity is a cell's size squared over the window, so
+        # shortening them as the cells shrink keeps it in step with the size.
+        return _LONGEST if basis.domain.size == 1 else min(_LONGEST, 36 / max(basis.shape))
 
     def fit(self, basis: Splines, equations: Equations, previous: Any, viscosity: Array) -> Array:
         rows, boundary = equations.bellman, equations.boundary
@@ -70,6 +77,10 @@ class MonotoneCollocation(Collocation):
     viscosity: ClassVar[float] = 1.0
     scheduled: ClassVar[bool] = True
     rounds: ClassVar[int] = 40
+
+    def long_window(self, basis: Splines) -> float:
+        # A switch is placed to within one step, so the windows shrink with the cells.
+        return min(_LONGEST, 8 * basis.domain.size / max(basis.shape))
 
     def begin(self, basis: Splines, critic: Any, states: Array) -> tuple[Any, Rows]:
         points = jnp.stack([states, states], axis=1)

@@ -50,6 +50,9 @@ class Descent(Fitter):
     def memory(self, basis: Network, unknowns: int) -> float:
         return 8.0 * basis.count * (basis.rounds + 10)
 
+    def long_window(self, basis: Network) -> float:
+        return 0.8
+
     def begin(self, basis: Network, critic: Any, states: Array) -> tuple[Any, _Progress]:
         critic = jax.tree.map(lambda leaf: leaf.astype(np.float32), critic)
         return critic, _Progress(

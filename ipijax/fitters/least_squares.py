@@ -37,6 +37,15 @@ class LeastSquares(Fitter):
         return 8.0 * (5 * unknowns**2 + 6 * _CHUNK_ENTRIES)
 
     def fit(self, basis: Basis, equations: Equations, previous: Any, viscosity: Array) -> Array:
+        return self._solve(basis, equations, previous, refine=True)
+
+    def advance(
+        self, basis: Basis, equations: Equations, previous: Any, viscosity: Array, progress: Any
+    ) -> tuple[Array, Any]:
+        # A round can live with the rounding of the Gram matrix, unless that raised its ridge.
+        return self._solve(basis, equations, previous, self.ridge < _LEAST_GRAM_RIDGE), progress
+
+    def _solve(self, basis: Basis, equations: Equations, previous: Any, refine: bool) -> Array:
         groups = (equations.bellman, *equations.constraints)
         mask = basis.active(equations.action_degrees)
         system = _System(
@@ -45,6 +54,9 @@ class LeastSquares(Fitter):
         fixed = jax.lax.stop_gradient(system)
         by_qr = self.ridge < _LEAST_GRAM_RIDGE and system.unknowns.count <= _MOST_QR_UNKNOWNS
         solution, moves, factor, shift = (fixed.by_qr if by_qr else fixed.by_gram)(self.ridge)
+        if refine and not by_qr:
+            ridge = shift * min(self.ridge / _LEAST_GRAM_RIDGE, 1)
+            solution -= cho_solve((factor, True), fixed.gradient(solution) + ridge * solution)
         vector = _differentiable(not by_qr, system, solution, factor, shift)
         return system.unknowns.unpack(system.pinned(vector, moves))
 
@@ -102,10 +114,7 @@ class _System(eqx.Module):
         # The transpose costs nothing and spares a copy, since LAPACK stores by columns.
         factor = jax.lax.linalg.cholesky(normal.T, symmetrize_input=False)
         solved = cho_solve((factor, True), jnp.column_stack([moment, pins]))
-        solution = solved[:, 0]
-        if ridge < _LEAST_GRAM_RIDGE:  # One step of refinement takes out the larger ridge's bias.
-            solution -= cho_solve((factor, True), self.gradient(solution))
-        return solution, solved[:, 1:], factor, shift
+        return solved[:, 0], solved[:, 1:], factor, shift
 
     def by_qr(self, ridge: float) -> tuple[Array, ...]:
         """As `by_gram`, without squaring the condition number."""

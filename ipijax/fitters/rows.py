@@ -96,7 +96,8 @@ class Fitter(eqx.Module):
     viscosity: ClassVar[float] = 0.0
     #: How many times longer the windows are when a value is evaluated to be reported.
     stretch: ClassVar[int] = 1
-    #: Whether a fit takes all of a fixed schedule of rounds. Such a fitter has no derivatives.
+    #: Whether a fit takes all of a fixed schedule of rounds. Such a fitter has no derivatives, so
+    #: its windows may hold the action over each step.
     scheduled: ClassVar[bool] = False
 
     @abc.abstractmethod
@@ -106,6 +107,10 @@ class Fitter(eqx.Module):
     @abc.abstractmethod
     def memory(self, basis: Any, unknowns: int) -> float:
         """The bytes that a fit needs besides the rows."""
+
+    def long_window(self, basis: Any) -> float | None:
+        """The length of a window in time scales, if short ones will not do."""
+        return None
 
     def begin(self, basis: Any, critic: Any, states: Array) -> tuple[Any, Any]:
         """The critic to start from, and whatever the fitter carries from round to round."""

@@ -20,6 +20,7 @@ from ..methods.action_dependent import ActionDependent
 from ..methods.base import Method
 from ..problem.box import Box
 from ..problem.plant import Plant
+from .scales import embedded
 from .steps import Steps
 
 _MOST_TERMS = 32
@@ -100,12 +101,9 @@ def known_part(
 
 def action_terms(x: np.ndarray, u: np.ndarray, box: Box, usual: Box) -> list[np.ndarray]:
     """Terms of first order in the action, and of second and third, times 1 and a few states."""
-    u, z = (u - usual.centre) / usual.radius, (x - box.centre) / box.radius
+    u, z = usual.normalise(u), embedded(x, box)
     pairs = itertools.combinations_with_replacement(u.T, 2)
     higher = np.column_stack([*(a * b for a, b in pairs), u**3])
-    z = np.hstack(
-        [np.where(box.periodic, np.sin(np.pi * z), z), np.cos(np.pi * z[:, box.periodic])]
-    )
     z = np.column_stack([np.ones(len(z)), z])[:, : max(_MOST_TERMS // higher.shape[1], 1)]
     return [(terms[:, :, None] * z[:, None, :]).reshape(len(u), -1) for terms in (u, higher)]
 

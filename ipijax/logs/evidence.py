@@ -17,7 +17,7 @@ from ..problem.plant import Plant
 from ..windows.window import Window
 from .actions import action_terms
 from .planning import Setup
-from .scales import thinned
+from .scales import powers, thinned
 
 _POINTS = 256
 _MOST_WINDOWS = 1000
@@ -125,14 +125,14 @@ def _patterns(
     touched = np.unique(tapers[some].indices)
     tapers, residuals = tapers[some][:, touched], residuals[some]
     x, u, dt = steps.x[touched, 0], steps.u[touched].mean(1), steps.dt[touched, None]
-    powers = tapers @ (dt * _powers(x))
+    smooth = tapers @ (dt * powers(x))
     linear, bent = (
         tapers @ (dt * terms) for terms in action_terms(x, u, plant.states, setup.method.plan.usual)
     )
-    affine = np.hstack([powers, linear])
+    affine = np.hstack([smooth, linear])
     bend = _explained(residuals, np.hstack([affine, bent])) - _explained(residuals, affine)
     # Windows overlap, so each term explains several windows' worth by chance.
-    return bend - 4 * bent.shape[1] / len(bent), _explained(residuals, powers)
+    return bend - 4 * bent.shape[1] / len(bent), _explained(residuals, smooth)
 
 
 def _explained(residuals: np.ndarray, terms: np.ndarray) -> float:
@@ -147,13 +147,6 @@ def _trust(residuals: np.ndarray, tapers: Any, rewards: np.ndarray, setup: Setup
     costs = tapers @ ((rewards.max() - rewards) * dt) / areas
     sizes = np.abs(residuals) / areas / np.sqrt(costs + costs.mean() + 1e-300)
     return 1 / np.sqrt(1 + (sizes / (_OUTLIER * np.median(sizes) + 1e-300)) ** 2)
-
-
-def _powers(x: np.ndarray) -> np.ndarray:
-    """Powers up to the fourth of a few mixes of the states."""
-    mixes = np.random.default_rng(0).standard_normal((x.shape[1], 8)) / np.sqrt(x.shape[1])
-    z = (x - x.mean(0)) / (x.std(0) + 1e-300) @ mixes
-    return np.hstack([np.ones((len(z), 1)), z, z * z, z * z * z, (z * z) ** 2])
 
 
 def _shaken(logged: Window, setup: Setup) -> Window:

@@ -22,12 +22,14 @@ from ..problem.problem import Problem
 from ..report import numbers
 from ..verdict.result import MESSAGES, Code
 from ..windows.episode import Episode
+from .delay import find_delay
 from .ladder import ladder
 from .planning import LoggedPlan
 from .search import Search
 from .sliding import padded_length
 from .steps import Steps, near, read_steps
 from .target import find_target
+from .verdict import with_delay
 
 
 def sized(problem: Problem, data: Any) -> Problem:
@@ -66,9 +68,15 @@ def learn(
     search = Search(
         plant, policy, steps, close, find_target(plant, close), float(tolerance), report
     )
+    attempt: Any = _fit(search, method, budget, rounds)
+    return attempt._replace(verdict=with_delay(attempt.verdict, find_delay(close, plant.states)))
+
+
+def _fit(search: Search, method: Method, budget: float, rounds: int | None) -> Attempt:
     if not isinstance(method.plan, LoggedPlan):
+        plant, close = search.plant, search.near
         rungs = ladder(method.basis, plant.states, plant.actions.size, len(close.dt), budget)
-        rungs = [rung for rung in rungs if close is not steps or not rung.everywhere]
+        rungs = [rung for rung in rungs if close is not search.steps or not rung.everywhere]
         if not rounds or method.basis is not None:
             return search.best(method, rungs, rounds)
         method = search.best(method, rungs, None).method

@@ -56,3 +56,17 @@ def time_scales(steps: Steps, states: Box, noise: np.ndarray) -> np.ndarray:
         undecided &= moved < np.maximum(10 * noise**2, 0.05 * size**2)
         lag *= 2
     return np.clip(times, clock[-1] / len(clock), clock[-1])
+
+
+def embedded(x: np.ndarray, box: Box) -> np.ndarray:
+    """States in half-widths of the box, with a sine and a cosine for each periodic axis."""
+    z = box.normalise(x)
+    sines = np.where(box.periodic, np.sin(np.pi * z), z)
+    return np.hstack([sines, np.cos(np.pi * z[:, box.periodic])])
+
+
+def powers(x: np.ndarray) -> np.ndarray:
+    """Powers up to the fourth of a few mixes of the states."""
+    mixes = np.random.default_rng(0).standard_normal((x.shape[1], 8)) / np.sqrt(x.shape[1])
+    z = (x - x.mean(0)) / (x.std(0) + 1e-300) @ mixes
+    return np.hstack([np.ones((len(z), 1)), z, z * z, z * z * z, (z * z) ** 2])

@@ -1,5 +1,6 @@
 """The verdict on an answer from logs. It uses no model, and simulates nothing."""
 
+import dataclasses
 from typing import Any
 
 import equinox as eqx
@@ -10,6 +11,7 @@ from ..problem.plant import Plant
 from ..report import numbers
 from ..verdict.result import Code
 from .actions import is_confined
+from .delay import Delay
 from .evidence import Probes, Residuals, deviation
 from .excitation import coverage, reach
 from .ladder import is_local, is_quadratic
@@ -25,6 +27,8 @@ _LEAST_FREE = 0.05
 _VISITS = 3
 _BENT = 0.4
 _CURVED = 0.3
+# As a share of the time scale. The gain is off by about half as much.
+_MOST_DELAY = 0.1
 
 
 class LogVerdict(eqx.Module):
@@ -42,6 +46,7 @@ class LogVerdict(eqx.Module):
         excitation: The least share of an action's variance that the state does not explain.
         coverage: The share of the box that the logs pass near; for a local basis, three times.
         uncertainty: The policy's standard error over the box, as a share of its spread.
+        delay: How much later than logged the actions act, if that is clear, and otherwise zero.
     """
 
     code: Any
@@ -55,11 +60,14 @@ class LogVerdict(eqx.Module):
     excitation: Any
     coverage: Any
     uncertainty: Any
+    delay: Any = eqx.field(default_factory=lambda: np.zeros(()))
 
     def lines(self, domain: Box) -> list[tuple[str, str]]:
         """The evidence in words."""
         beyond = "none of it" if self.exact else f"{float(self.misfit):.2g}"
         region = f"{numbers(domain.low)} to {numbers(domain.high)}"
+        side = "later" if self.delay > 0 else "earlier"
+        timing = f"the actions act {abs(float(self.delay)):.2g} {side} than logged"
         return [
             (
                 "residual",
@@ -72,6 +80,7 @@ class LogVerdict(eqx.Module):
                 f"the logs visit {float(self.coverage):.0%} of the box; fitted on {region}",
             ),
             ("policy", f"uncertain by {float(self.uncertainty):.2g} of its spread (jackknife)"),
+            *([("delay", timing)] if self.delay else []),
         ]
 
 
@@ -141,6 +150,13 @@ def judge(
         uncertainty,
     )
     return LogVerdict(np.array(int(code)), *map(np.array, fields))
+
+
+def with_delay(verdict: LogVerdict, delay: Delay) -> LogVerdict:
+    """The verdict with the delay on record, and failed by it unless the data is too poor."""
+    poor = int(verdict.code) in (Code.TOO_LITTLE_DATA, Code.UNEXCITED, Code.UNCOVERED)
+    code = Code.DELAYED if delay.share > _MOST_DELAY and not poor else verdict.code
+    return dataclasses.replace(verdict, code=np.array(int(code)), delay=np.array(delay.time))
 
 
 def _uncertainty(actions: np.ndarray, usual: Box) -> float:

@@ -6,7 +6,6 @@ that is the goal, an equilibrium at which the reward is stationary, so the value
 vanishes there too.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -15,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ..checks import constant, is_traced
 from ..compiler import compiled_with
 from .plant import Plant
 
@@ -37,70 +37,62 @@ class _Equations(eqx.Module):
     """f and ∇R without units, at a state and action measured from an origin."""
 
     plant: Plant
-    origin: Array
-    scale: Array
+    origin: Goal
     units: Units
 
+    def point(self, z: Array) -> tuple[Array, Array]:
+        n = self.plant.states.size
+        state = self.origin.state + jax.lax.stop_gradient(self.plant.states.radius) * z[:n]
+        return state, self.origin.action + self.units.action * z[n:]
+
     def __call__(self, z: Array) -> Array:
-        plant, point, n = self.plant, self.origin + self.scale * z, self.plant.states.size
-        slope = (
-            jax.grad(lambda p: plant.reward(p[:n], p[n:]))(point) * self.scale / self.units.reward
-        )
+        plant = self.plant
+        slope = jax.grad(lambda y: plant.reward(*self.point(y)))(z) / self.units.reward
         if plant.dynamics is None:
             return slope
-        drift = plant.dynamics(point[:n], point[n:]) * self.units.time / self.scale[:n]
+        drift = plant.dynamics(*self.point(z)) * self.units.time / plant.states.radius
         return jnp.concatenate([slope, drift])
 
 
-@compiled_with(light=True)
 def find_goal(plant: Plant, guess: Goal, units: Units, wanted: Any = np.True_) -> Goal:
     """Solve f = 0 and ∇R = 0 from a guess, which is handed back if none is found or wanted."""
-    n = plant.states.size
-    scale = jnp.concatenate([jax.lax.stop_gradient(plant.states.radius), units.action])
-    origin = jnp.concatenate([guess.state, guess.action])
-    equations = _Equations(plant, origin, scale, units)
-    z, miss = _search(jax.lax.stop_gradient(equations), jnp.zeros(len(origin)))
-    action = (origin + scale * z)[n:]
-    found = wanted & (miss < 1e-20) & jnp.all(plant.limit(action) == action)
-    point = origin + scale * _root(equations, jnp.where(found, z, 0), found)
-    return Goal(point[:n], point[n:], found)
+    goal, inverse = _search(*constant((plant, guess, units, wanted)))
+    return _following(plant, goal, constant(units), inverse) if is_traced(plant) else goal
 
 
-def _newton(equations: Callable[[Array], Array], z: Array, damping: Array | float) -> Array:
-    jacobian = jax.jacfwd(lambda y: equations(y))(z)
-    normal = jacobian.T @ jacobian + damping * jnp.eye(len(z))
-    return z - jnp.linalg.solve(normal, jacobian.T @ equations(z))
+@compiled_with(light=True)
+def _search(plant: Plant, guess: Goal, units: Units, wanted: Array) -> tuple[Goal, Array]:
+    """The goal by Levenberg–Marquardt, and the pseudo-inverse of the equations' Jacobian there."""
+    equations = _Equations(plant, guess, units)
+    size = len(guess.state) + len(guess.action)
 
-
-def _search(equations: Callable[[Array], Array], start: Array) -> tuple[Array, Array]:
-    """Levenberg–Marquardt. Returns the point and its squared residual."""
+    def inverse_at(z: Array, damping: Array) -> Array:
+        jacobian = jax.jacfwd(lambda y: equations(y))(z)
+        return jnp.linalg.solve(jacobian.T @ jacobian + damping * jnp.eye(size), jacobian.T)
 
     def advance(state: Any) -> Any:
         z, miss, damping, count = state
-        trial = _newton(equations, z, damping)
+        trial = z - inverse_at(z, damping) @ equations(z)
         new = jnp.sum(equations(trial) ** 2)
         better = new < miss
         damping = jnp.maximum(damping * jnp.where(better, 0.1, 10), 1e-24)
         return jnp.where(better, trial, z), jnp.where(better, new, miss), damping, count + 1
 
-    state = (start, jnp.array(jnp.inf), jnp.array(1e-2), jnp.array(0))
-    return jax.lax.while_loop(lambda s: (s[1] > 1e-30) & (s[3] < 80), advance, state)[:2]
+    state = (jnp.zeros(size), jnp.array(jnp.inf), jnp.array(1e-2), jnp.array(0))
+    z, miss = jax.lax.while_loop(lambda s: (s[1] > 1e-30) & (s[3] < 80), advance, state)[:2]
+    action = equations.point(z)[1]
+    found = wanted & (miss < 1e-20) & jnp.all(plant.limit(action) == action)
+    return Goal(*equations.point(jnp.where(found, z, 0)), found), inverse_at(z, jnp.array(1e-14))
 
 
-@jax.custom_jvp
-def _root(equations: _Equations, z: Array, found: Array) -> Array:
-    """The root, with derivatives: two Newton steps from it are right to third order."""
-    return z
+@jax.jit
+def _following(plant: Plant, goal: Goal, units: Units, inverse: Array) -> Goal:
+    """The same goal, with derivatives: each step makes one more order of them right."""
+    equations, origin = _Equations(plant, goal, units), jnp.zeros(len(inverse))
 
+    def step(_: Any, z: Array) -> Array:
+        miss = equations(z)
+        return z - inverse @ (miss - jax.lax.stop_gradient(miss))
 
-@_root.defjvp
-def _root_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    _, z, found = primals
-
-    def polished(equations: _Equations) -> Array:
-        def newton() -> Array:
-            return jax.lax.fori_loop(0, 2, lambda _, y: _newton(equations, y, 1e-14), z)
-
-        return jax.lax.cond(found, newton, lambda: z)
-
-    return jax.jvp(polished, primals[:1], tangents[:1])
+    z = jax.lax.cond(goal.found, lambda: jax.lax.fori_loop(0, 3, step, origin), lambda: origin)
+    return Goal(*equations.point(z), goal.found)

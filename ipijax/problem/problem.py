@@ -5,6 +5,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -82,7 +83,11 @@ class Problem(eqx.Module):
 
 
 def numbers_as_arrays(tree: Any) -> Any:
-    """Turn Python numbers into arrays, so that new values never recompile."""
-    return jax.tree.map(
-        lambda leaf: np.array(leaf) if isinstance(leaf, int | float | np.number) else leaf, tree
-    )
+    """Turn Python numbers, traced ones too, into arrays, so that new values never recompile."""
+
+    def converted(leaf: Any) -> Any:
+        if getattr(leaf, "weak_type", False):
+            return jnp.asarray(leaf, leaf.dtype)
+        return np.array(leaf) if isinstance(leaf, int | float | np.number) else leaf
+
+    return jax.tree.map(converted, tree)

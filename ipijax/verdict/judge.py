@@ -107,7 +107,10 @@ def judge(
     tolerance: Array,
     optimal: bool,
 ) -> Verdict:
-    """Judge the value as that of the policy, or with ``optimal`` as the optimal one."""
+    """Judge the value as that of the policy, or with ``optimal`` as the optimal one.
+
+    The arguments must carry no derivatives.
+    """
     plan = method.plan
     fault = inspect(plant, plan.usual, method.needs_affine)[0]
     claims = _claims(plant, plan.usual, value, policy, paths, optimal)
@@ -128,7 +131,6 @@ class _Claims(NamedTuple):
 def _claims(
     plant: Plant, usual: Box, value: Any, policy: Policy, paths: Paths, optimal: bool
 ) -> _Claims:
-    plant, usual, value, policy = jax.lax.stop_gradient((plant, usual, value, policy))
     terms = functools.partial(_terms, plant, Maximiser.of(plant, usual), value, policy, optimal)
 
     # Most segments are empty, since paths converge long before the last one.
@@ -146,7 +148,7 @@ def _claims(
 def _weigh(
     scales: Any, claims: _Claims, paths: Paths, fault: Array, tolerance: Array, optimal: Any
 ) -> Verdict:
-    box, domain, rate, time_scale = jax.lax.stop_gradient(scales)
+    box, domain, rate, time_scale = scales
     starts = paths.states[0]
     inner = slice(0, len(starts) - len(corners(box.size, 16)))
     miss = jnp.abs(claims.predicted - paths.returns) + claims.regret

@@ -66,7 +66,6 @@ def follow(
     policy_axis: int | None = None,
 ) -> Paths:
     """Follow the policy from each start. With ``policy_axis=0`` each start has its own."""
-    plant, policy, starts, time_scale = jax.lax.stop_gradient((plant, policy, starts, time_scale))
     (count, n), rate = starts.shape, plant.discount_rate
     times = time_scale * jnp.append(0.0, SEGMENT_ENDS)
     cross = functools.partial(

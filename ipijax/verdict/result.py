@@ -30,6 +30,7 @@ class Code(enum.IntEnum):
     UNSETTLED = enum.auto()
     UNCERTAIN = enum.auto()
     UNEXPLAINED = enum.auto()
+    DELAYED = enum.auto()
 
 
 MESSAGES = {
@@ -115,6 +116,11 @@ MESSAGES = {
         "an input may be missing from the logs, delayed or sampled too slowly: record it. If not, "
         "the basis is too poor: record more, raise the budget or shrink the states Box. Without a "
         "discount, the plant must also be able to rest where the reward is zero."
+    ),
+    Code.DELAYED: (
+        "The logged actions act later or earlier than their rows say, which biases the controller. "
+        "If the columns are out of step, shift the actions by verdict.delay. If the plant itself "
+        "lags, log its actuator as a further state."
     ),
 }
 
