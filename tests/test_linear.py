@@ -75,6 +75,11 @@ def test_random_regulators_need_no_stabilising_start_and_report_their_error():
         assert truth.value_error(known, solution) < max(1e-8, 10 * solution.error) < 1e-5, seed
 
 
+def test_a_discounted_optimum_whose_actions_grow_without_bound():
+    known = truth.linear(79)
+    assert truth.value_error(known, ipi.solve(known.problem)) < 1e-7
+
+
 def test_a_stiff_plant():
     matrices = [[-0.01, 1.0], [0.0, -2e4]], [[0.0], [2e4]], np.diag([1e-4, 0]), 1.0
     solution = ipi.solve(ipi.lqr_problem(*matrices))

@@ -40,6 +40,19 @@ def test_a_network_finds_the_optimum_with_derivatives_and_exports(tmp_path):
     assert np.isnan(of_action).all()
 
 
+def test_networks_as_critic_and_actor_need_no_model_and_can_be_saved(tmp_path):
+    matrices = [[0, 1], [0.5, 0]], [[0], [1]], np.eye(2), 1, 0.5
+    method = ipi.IAPI(basis=ipi.Network(24, 2, rounds=300), samples=512)
+    solution = ipi.solve(problem := ipi.lqr_problem(*matrices), method)
+    known = truth.Known(problem, lambda x: -x @ truth.riccati(*matrices)[0] @ x)
+    assert truth.regret(known, solution) < 1e-3
+    ipi.save(tmp_path / "saved", solution)
+    x = truth.uniform(problem)
+    np.testing.assert_allclose(
+        ipi.load(tmp_path / "saved").policy(x), solution.policy(x), atol=1e-12
+    )
+
+
 def test_the_cartpole_and_the_satellite_obey_their_conservation_laws():
     cart, x = ipi.systems.cartpole(), np.array([0.3, 2.0, -1.0, 4.0])
     momentum = jax.grad(lambda x: 1.1 * x[2] + 0.05 * x[3] * jax.numpy.cos(x[1]))(x)

@@ -45,7 +45,7 @@ def planned(
     degrees = method.action_degrees(m)
     basis = method.basis.place(domain, for_actions=len(degrees) > 1)
     if isinstance(basis, Network):
-        basis = _scaled(basis, plant, scales, optimise)
+        basis = _scaled(basis, plant, scales, optimise, method.leads_with_value)
     fitter = MonotoneCollocation() if monotone else _fitter(method, basis)
     direct = isinstance(fitter, LeastSquares)
     require_memory(fitter.memory(basis, basis.count), 0, basis.count * len(degrees))
@@ -106,13 +106,15 @@ def collocates(method: Method) -> bool:
     return not isinstance(method, OffPolicy) and method.samples is None and method.ridge is None
 
 
-def _scaled(network: Network, plant: Plant, scales: Survey, optimise: bool) -> Network:
+def _scaled(
+    network: Network, plant: Plant, scales: Survey, optimise: bool, may_pin: bool
+) -> Network:
     """The network with outputs of the value's size, pinned at a goal where the policy must rest."""
     rate, (goal, best) = jax.lax.stop_gradient(
         (plant.discount_rate, (scales.goal.state, scales.best_reward))
     )
     scale = scales.units.reward / jnp.maximum(rate, 0.1 / scales.units.time)
-    pinned = not is_traced(scales) and np.isfinite(best) and (optimise or rate == 0)
+    pinned = may_pin and not is_traced(scales) and np.isfinite(best) and (optimise or rate == 0)
     pin = (goal, best / rate if rate > 0 else np.zeros(())) if pinned else None
     return dataclasses.replace(network, scale=scale, pin=pin)
 
@@ -123,6 +125,8 @@ def _stiffness(scales: Survey) -> float:
 
 def _with_stepping(method: Method, scales: Survey, fitter: Fitter) -> Method:
     long = fitter.long_window(method.basis)
+    if long and method.model_free:  # The action's effect is learned to first order in the window.
+        long /= 8
     window, length = method.window, long or 8 * _SHORT_WINDOW
     if window is None:
         length = long * max(1, _stiffness(scales) / 4) if long else _SHORT_WINDOW

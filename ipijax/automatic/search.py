@@ -68,7 +68,7 @@ class Search:
                     return hopeless
                 best = _better(best, attempt)
                 errors.append(_error(attempt))
-                if position and not _admissible(best):
+                if position and not _admissible(attempt):
                     break
                 # A family is left when it stalls, though one coarse step may gain little.
                 # Action-dependent critics need more degrees before they hold any policy at all.

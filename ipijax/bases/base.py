@@ -40,6 +40,10 @@ class Basis(eqx.Module):
         """The basis on a box. ``for_actions`` says that it will multiply action features."""
         return dataclasses.replace(self, domain=domain)
 
+    def as_actor(self, reach: Array) -> Self:
+        """The basis for outputs that are actions of about this size, and not values."""
+        return self
+
     @property
     @abc.abstractmethod
     def count(self) -> int:

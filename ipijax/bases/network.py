@@ -1,6 +1,7 @@
 """A neural network as critic or actor, for problems with too many states for a grid."""
 
-from typing import Any, ClassVar
+import dataclasses
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -75,11 +76,14 @@ class Network(Basis):
 
         if self.pin is None:
             return self.scale * forward(x).astype(float)
-        outputs = forward(x) - forward(self.pin[0])
-        cost = total(outputs[-_SQUARED:] ** 2).astype(float)
+        outputs = forward(x)
+        cost = total((outputs - forward(self.pin[0]))[-_SQUARED:] ** 2).astype(float)
         return jnp.append(
             self.pin[1] - self.scale * cost, self.scale * outputs[1:-_SQUARED].astype(float)
         )
+
+    def as_actor(self, reach: Array) -> Self:
+        return dataclasses.replace(self, scale=reach, pin=None)
 
     def _embed(self, x: Array) -> Array:
         z, periodic = self.domain.normalise(x), np.array(self.domain.periodic)

@@ -33,13 +33,7 @@ def behaviour_windows(plant: Plant, method: Method) -> Window | None:
     return chunked_map(window, starts, actions.reshape(len(starts), -1), mesh=method.mesh)
 
 
-def bellman_rows(
-    plant: Plant,
-    method: Method,
-    policy: Policy,
-    windows: Window | None,
-    starts: Array | None = None,
-) -> Rows:
+def bellman_rows(plant: Plant, method: Method, policy: Policy, windows: Window | None) -> Rows:
     """One row for each window; without windows, the policy's own are simulated."""
     seen = plant.seen_by(method.model_free)
 
@@ -58,8 +52,7 @@ def bellman_rows(
         return _usable(method.row(window, policy, seen))
 
     if windows is None:
-        starts = method.plan.starts.states if starts is None else starts
-        rows = chunked_map(on_policy, starts, mesh=method.mesh)
+        rows = chunked_map(on_policy, method.plan.starts.states, mesh=method.mesh)
     else:
         rows = chunked_map(off_policy, windows, mesh=method.mesh)
     return dataclasses.replace(rows, grid=method.plan.starts.grid)

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..arrays import chunked_map, span
+from ..arrays import Points, chunked_map, span
 from ..checks import is_traced
 from ..compiler import compiled
 from ..fitters.rows import Rows
@@ -25,9 +25,10 @@ from ..methods.base import Method, Policy
 from ..methods.plan import Weights
 from ..problem.plant import Plant
 from ..windows.window import Window
-from .evaluation import bellman_rows, equations
+from .evaluation import behaviour_windows, bellman_rows, equations
 
 _PATIENCE = 8
+_EXPLORATION = 0.5
 
 
 class State(NamedTuple):
@@ -104,7 +105,10 @@ def step(
 ) -> State:
     """Evaluate the acting policy and improve on it."""
     plan, policy = method.plan, acting_policy(plant, method, initial, state)
-    rows = bellman_rows(plant, method, policy, windows, plan.fitter.starts(state.progress))
+    if (starts := plan.fitter.starts(state.progress)) is not None:
+        method = _restarted(method, policy, starts)
+        windows = behaviour_windows(plant, method)
+    rows = bellman_rows(plant, method, policy, windows)
     rows = _with_inertia(
         rows, method, policy, state, method.window if windows is None else windows.t[:, -1]
     )
@@ -120,8 +124,9 @@ def step(
     kept = jnp.clip(10 * change, jnp.where(change > 1e-3, plan.decay, plan.decay**4), 1)
     inertia = jnp.where(state.inertia * method.time_scale > 1e-6, kept * state.inertia, 0)
     gained = (move < 0.9 * state.least) | (state.inertia > 0)
+    actor = state.weights.actor if plan.fitter.scheduled else None
     return State(
-        weights=method.improve(critic, plant.seen_by(method.model_free)),
+        weights=method.improve(critic, plant.seen_by(method.model_free), actor),
         progress=carried,
         fresh=state.frozen,
         frozen=state.frozen,
@@ -148,6 +153,19 @@ def finished(method: Method, state: State) -> Array:
 def settled(state: State) -> Array:
     """Whether the weights are a fixed point of the iteration."""
     return (state.change < 1e-6) & (state.inertia == 0)
+
+
+def _restarted(method: Method, policy: Policy, starts: Array) -> Method:
+    """The method with new starts, at which off-policy windows try actions close to the policy's.
+
+    A fitter that freezes the windows' ends interpolates between the actions tried, and diverges if
+    it must extrapolate to reach the policy's.
+    """
+    actions, usual = method.plan.actions, method.plan.usual
+    if actions is not None:
+        offsets = _EXPLORATION * (actions - usual.centre[None, None, :])
+        actions = jax.vmap(policy)(starts)[:, None, :] + offsets
+    return method.with_plan(starts=Points(starts), actions=actions)
 
 
 def _with_inertia(rows: Rows, method: Method, policy: Policy, state: State, lengths: Array) -> Rows:

@@ -33,7 +33,7 @@ class Descent(Fitter):
     """Each round takes gradient steps with the critic frozen at the windows' ends.
 
     A round so carries the value back by one window only, and the policy improves after each: the
-    horizon grows from zero, and no admissible start is needed. On-policy windows begin where the
+    horizon grows from zero, and no admissible start is needed. Windows begin where the
     last ones ended, and a share of them restart in the box, so that the network spends its
     capacity where the closed loop goes.
 
@@ -110,7 +110,8 @@ class Descent(Fitter):
         draws = jax.random.randint(keys[0], (_STEPS, _BATCH), 0, 2**30)
         critic, moments = jax.lax.scan(descend, (previous, progress.moments), draws)[0]
 
-        ends = rows.points[:: len(rows.target) // len(progress.states), -1]
+        states, each = np.arange(len(progress.states)), len(rows.target) // len(progress.states)
+        ends = rows.points[each * states + states % each, -1]
         # Paths soon collapse on a slow manifold, and the policy needs the slope across it.
         jolts = _JOLT * basis.domain.radius[None, :] * jax.random.normal(keys[3], ends.shape)
         ends = jax.vmap(basis.domain.wrap)(ends + jolts)

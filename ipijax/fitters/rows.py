@@ -117,7 +117,7 @@ class Fitter(eqx.Module):
         return critic, None
 
     def starts(self, progress: Any) -> Array | None:
-        """Where this round's on-policy windows start, if not at the plan's states."""
+        """Where this round's windows start, if not at the plan's states."""
         return None
 
     def advance(

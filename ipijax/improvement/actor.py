@@ -33,21 +33,21 @@ def _squashed(y: Array, limits: Box) -> Array:
 
 
 def train(
-    basis: Basis,
+    actor: Actor,
     action_basis: Basis,
     table: Array,
     anchors: Points,
-    limits: Box,
     optimizer: optax.GradientTransformation,
     steps: int,
 ) -> Array:
-    """The actor's weights after ascending Σ table[s]·ψ(actor(anchors[s])) from zero.
+    """The actor's weights after ascending Σ table[s]·ψ(actor(anchors[s])).
 
     The critic enters only through ``table``, its coefficients of the action features ψ at each
     state, which is contracted once.
     """
     optimizer = optax.with_extra_args_support(optimizer)
 
+    basis, limits = actor.basis, actor.limits
     table = table.T  # With the states last, the sums below run as vector code.
 
     def gains(outputs: Array) -> Array:
@@ -72,5 +72,5 @@ def train(
         )
         return (optax.apply_updates(weights, update), memory), None
 
-    start = jax.tree.map(jnp.asarray, basis.initial(limits.size))
+    start = jax.tree.map(jnp.asarray, actor.weights)
     return jax.lax.scan(advance, (start, optimizer.init(start)), length=steps)[0][0]

@@ -17,6 +17,9 @@ Objective = Callable[[Array], Array]
 
 _STEP_LENGTHS = np.array([0.0, 1.0, 0.4, 0.1, 0.01])
 _REACHES = 4.0 ** np.arange(1, 11)
+# Where an objective with no summit is taken to peak, in half-widths of the usual range. A
+# discounted optimum may let the state, and so the action, grow by many orders of magnitude.
+_FARTHEST = 1e50
 
 
 class Maximiser(eqx.Module):
@@ -45,7 +48,7 @@ class Maximiser(eqx.Module):
         if degree > 2:
             return self._climb(objective, self._candidates(), 6 + 2 * m)
         slope, curvature = _expansion(objective, centre)
-        summit = centre + _newton(slope, curvature, 1e6 * self.usual.radius)
+        summit = centre + _newton(slope, curvature, _FARTHEST * self.usual.radius)
         if not self.bounded:
             return summit
 

@@ -30,6 +30,8 @@ _GOOD, _PRECISE = 0.02, 2e-4
 # Residuals of which the state explains less than this share gain nothing from a richer basis.
 _FLAT = 0.1
 _SETTLED = 1e-3
+_ASTRAY = (Code.INFINITE_COST, Code.UNSETTLED, Code.NUMERICAL)
+_IMPRECISE = (Code.UNCERTAIN, Code.UNEXPLAINED)
 _STRETCHES = (2.0, 4.0, 8.0)
 _REWEIGHTINGS = 2
 # Up to this many features, a second run costs less than compiling the first.
@@ -67,10 +69,6 @@ class Search:
             other = self._climb(method, [rung._replace(affine=False) for rung in richer], rounds)
             if _improves(other, best) or _verdict(best).misfit > 0.05:
                 best = other
-        if rounds is None and _code(best) in (Code.INFINITE_COST, Code.UNSETTLED, Code.NUMERICAL):
-            rung = best.method.plan.rung(best.method)._replace(inertia=False)
-            other = self.attempt(best.method, rung, rounds)
-            best = other if _code(other) == Code.SUCCESS else best
         return best
 
     def attempt(self, method: Method, rung: Rung, rounds: int | None) -> Attempt:
@@ -104,6 +102,14 @@ class Search:
                 break
             attempt, residuals, _ = self._run(plan(residuals.trust, same), rounds)
         return attempt
+
+    def _started(self, method: Method, rung: Rung, rounds: int | None) -> Attempt:
+        """Start with inertia; if that leads to no admissible policy, rely on the initial one."""
+        eased = self.attempt(method, rung, rounds)
+        if rounds is not None or _code(eased) not in _ASTRAY:
+            return eased
+        plain = self.attempt(method, rung._replace(inertia=False), rounds)
+        return eased if _code(plain) in _ASTRAY else plain
 
     def _climb(self, method: Method, rungs: list[Rung], rounds: int | None) -> Attempt:
         best, stretch = None, 1.0
@@ -154,13 +160,13 @@ class Search:
 
     def _pinned(self, method: Method, rung: Rung, rounds: int | None) -> Attempt:
         """With a discount the reward's peak need not be a rest point; if it is, that helps."""
-        free = self.attempt(method, rung, rounds)
+        free = self._started(method, rung, rounds)
         peaked = self.target.concave and self.target.isolated
         if self.plant.discount_rate == 0 or not peaked or is_local(rung.basis) or rounds == 0:
             return free
         if _code(free) == Code.SUCCESS and _verdict(free).error < _PRECISE:
             return free
-        resting = self.attempt(method, rung._replace(rests=True), rounds)
+        resting = self._started(method, rung._replace(rests=True), rounds)
         fits = not _verdict(resting).residual > 1.25 * _verdict(free).residual
         return resting if fits and _improves(resting, free, _LENIENT) else free
 
@@ -201,4 +207,7 @@ def _is_distant(attempt: Attempt) -> bool:
 def _improves(new: Attempt, old: Attempt, margin: float = _BETTER) -> bool:
     if (_code(new) == Code.SUCCESS) != (_code(old) == Code.SUCCESS):
         return _code(new) == Code.SUCCESS
+    if (_code(new) == Code.INFINITE_COST) != (_code(old) == Code.INFINITE_COST):
+        # The error of a value that is no return says nothing, however small.
+        return _code(old) == Code.INFINITE_COST and _code(new) in _IMPRECISE
     return bool(new.verdict.error < margin * old.verdict.error or np.isnan(old.verdict.error))

@@ -7,10 +7,11 @@ from typing import Any, ClassVar, Self
 import equinox as eqx
 import jax
 import numpy as np
+import optax
 from jax import Array
 
 from ..arrays import scatter
-from ..bases import Basis, Polynomials
+from ..bases import Basis, Network, Polynomials
 from ..checks import as_count, as_counts
 from ..compiler import total
 from ..improvement.actor import Actor, train
@@ -20,6 +21,8 @@ from ..problem.plant import Plant
 from .base import OffPolicy, Policy, optional
 from .plan import Weights
 
+_ADAM = optax.adam(3e-3)
+
 
 class ActionDependent(OffPolicy):
     """A method whose critic ends in one output for each feature ψ(u) of the action.
@@ -27,8 +30,9 @@ class ActionDependent(OffPolicy):
     Args:
         action_basis: ψ. By default polynomials, of degree 2 where that is exact.
         optimizer: An optax optimiser. With one, the next policy is an actor over the state basis,
-            trained by gradient ascent from zero (appendix D.3). Without, it is the exact maximiser
-            of the critic at each state.
+            trained by gradient ascent from zero in each round (appendix D.3). Without, it is the
+            exact maximiser of the critic at each state. A `Network` always has an actor, which
+            goes on from round to round.
         actor_steps: The optimiser's steps in each round.
         anchors: The states at which the actor is trained and (40) is imposed: a number, or a count
             for each axis of a grid. By default those at which windows start.
@@ -36,8 +40,8 @@ class ActionDependent(OffPolicy):
 
     action_basis: Any = None
     optimizer: Any = eqx.field(static=True, default=None)
-    actor_steps: int = eqx.field(
-        static=True, default=100, converter=lambda n: as_count(n, "actor_steps")
+    actor_steps: Any = eqx.field(
+        static=True, default=None, converter=optional(as_count, "actor_steps")
     )
     anchors: Any = eqx.field(static=True, default=None, converter=optional(as_counts, "anchors"))
 
@@ -57,7 +61,14 @@ class ActionDependent(OffPolicy):
     def complete(self, plant: Plant, usual: Box) -> Self:
         degree = 2 if plant.action_degree <= 2 else 6 if usual.size == 1 else 4
         basis = self.action_basis or Polynomials(degree)
-        return dataclasses.replace(self, action_basis=basis.place(usual))
+        # A half-trained network's maximiser may lie anywhere; an actor moves there only slowly.
+        optimizer, steps = (_ADAM, 4) if isinstance(self.basis, Network) else (None, 100)
+        return dataclasses.replace(
+            self,
+            action_basis=basis.place(usual),
+            optimizer=self.optimizer or optimizer,
+            actor_steps=self.actor_steps or steps,
+        )
 
     def trial_actions(self, usual: Box, states: int) -> Array:
         each, m = min(self.action_basis.count + 1, 8), usual.size
@@ -71,24 +82,30 @@ class ActionDependent(OffPolicy):
         return (0,) * self.action_basis.count
 
     def blank(self, plant: Plant) -> Weights:
-        actor = None if self.optimizer is None else self.basis.initial(plant.actions.size)
+        actor = None if self.optimizer is None else self._actor_basis.initial(plant.actions.size)
         return super().blank(plant)._replace(actor=actor)
 
-    def improve(self, critic: Any, plant: Plant) -> Weights:
+    def improve(self, critic: Any, plant: Plant, actor: Any = None) -> Weights:
         if self.optimizer is None:
             return Weights(critic, None)
         anchors = self.plan.anchors or self.plan.starts
         table = self.gain * self.basis.at(critic, anchors)[:, -self.action_basis.count :]
-        bases = self.basis, self.action_basis
+        start = self.blank(plant).actor if actor is None else actor
+        begun = Actor(self._actor_basis, start, plant.actions)
         return Weights(
-            critic, train(*bases, table, anchors, plant.actions, self.optimizer, self.actor_steps)
+            critic,
+            train(begun, self.action_basis, table, anchors, self.optimizer, self.actor_steps),
         )
 
     def policy(self, weights: Weights, plant: Plant) -> Policy:
         if weights.actor is not None:
-            return Actor(self.basis, weights.actor, plant.actions)
+            return Actor(self._actor_basis, weights.actor, plant.actions)
         maximiser = self.maximiser(plant)
         return BestOfTable(self.basis, self.action_basis, weights.critic, self.gain, maximiser)
+
+    @property
+    def _actor_basis(self) -> Basis:
+        return self.basis.as_actor(self.plan.usual.radius)
 
     def action_features(self, actions: Array) -> Array:
         return jax.vmap(self.action_basis.features)(actions)

@@ -65,6 +65,8 @@ class Method(eqx.Module):
     model_free: ClassVar[bool] = False
     #: Whether the dynamics must be affine in the action.
     needs_affine: ClassVar[bool] = False
+    #: Whether the critic's first output is the value.
+    leads_with_value: ClassVar[bool] = True
 
     def __check_init__(self) -> None:
         if not isinstance(self.basis, Basis | None):
@@ -123,8 +125,8 @@ class Method(eqx.Module):
         """Weights on the critic's outputs: v(x) at u = reference = π(x), plus what u changes."""
         return jnp.ones(1)
 
-    def improve(self, critic: Any, plant: Plant) -> Weights:
-        """The weights of the next policy."""
+    def improve(self, critic: Any, plant: Plant, actor: Any = None) -> Weights:
+        """The weights of the next policy. ``actor`` is where an actor's training starts."""
         return Weights(critic, None)
 
     def blank(self, plant: Plant) -> Weights:

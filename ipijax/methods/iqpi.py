@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -36,6 +36,8 @@ class IQPI(ActionDependent):
     beta: Any = eqx.field(default=None, converter=optional_floats)
     kappa1: Any = eqx.field(default=None, converter=optional_floats)
     kappa2: Any = eqx.field(default=None, converter=optional_floats)
+
+    leads_with_value: ClassVar[bool] = False
 
     def __check_init__(self) -> None:
         require_positive(self.beta, "beta")
