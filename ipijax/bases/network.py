@@ -37,7 +37,7 @@ class Network(Basis):
 
     width: int = eqx.field(static=True, default=64, converter=lambda n: as_count(n, "width"))
     depth: int = eqx.field(static=True, default=3, converter=lambda n: as_count(n, "depth"))
-    rounds: int = eqx.field(static=True, default=1500, converter=lambda n: as_count(n, "rounds"))
+    rounds: int = eqx.field(static=True, default=1100, converter=lambda n: as_count(n, "rounds"))
     seed: int = eqx.field(static=True, default=0)
     scale: Any = eqx.field(default=None, kw_only=True, repr=False)
     pin: tuple[Any, Any] | None = eqx.field(default=None, kw_only=True, repr=False)
