@@ -18,6 +18,7 @@ from .automatic.survey import Survey, survey
 from .checks import as_count, as_floats, constant, is_traced, is_transformed, require_positive
 from .core.attempt import Attempt, attempt_evaluation, attempt_solve
 from .core.derivatives import differentiable_if
+from .core.rounds import opening_inertia
 from .function import StateFunction
 from .methods import IPI, Method
 from .methods.action_dependent import OverActions
@@ -187,7 +188,9 @@ def _answer(
             )
         method = planned(plant, method, survey(plant), plant.states)
         plain = method.recipe or method.plan.fitter.scheduled
-        return run(method if plain else method.with_plan(inertia=4 / method.time_scale))
+        return run(
+            method if plain else method.with_plan(inertia=opening_inertia(method.time_scale))
+        )
 
     scales: Survey = jax.device_get(survey(plant))
     _refuse_faults(plant, method, scales.usual)
@@ -218,9 +221,9 @@ def _solution(plant: Plant, attempt: Attempt, tolerance: Any, rounds: int | None
         run.changes, run.trail, run.first, attempt.initial, method, plant.seen_by(method.model_free)
     )
     if rounds is None and not method.recipe:
-        # Solving again with this method resumes from the answer, steadied by a little inertia.
+        # Solving again with this method resumes from the answer, steadied by inertia.
         fitter = method.plan.fitter.resumed(method.basis)
-        inertia = (not fitter.scheduled) / method.time_scale
+        inertia = (not fitter.scheduled) * opening_inertia(method.time_scale)
         start = constant(run.weights)
         method = method.with_plan(start=start, fitter=fitter, inertia=inertia, decay=np.array(0.5))
     return Solution(

@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Test workers already fill the cores, and threaded BLAS is very slow when it must share them.
@@ -8,6 +9,9 @@ import matplotlib  # noqa: E402
 import pytest  # noqa: E402
 
 jax.config.update("jax_enable_x64", True)
+# The suite spends its time tracing and lowering, which these two make cheaper.
+jax.config.update("jax_include_full_tracebacks_in_locations", False)
+gc.set_threshold(100_000)
 matplotlib.use("Agg")
 
 

@@ -16,6 +16,8 @@ if processes > 1:
 
 import ipijax as ipi  # noqa: E402
 
+from .truth import jit  # noqa: E402
+
 mesh = jax.make_mesh((jax.device_count(),), ("any",))
 method = ipi.IPI(basis=ipi.Polynomials(2), samples=101, ridge=1e-13, recipe=True)
 
@@ -33,6 +35,6 @@ def by_problems(poles):
     return jax.vmap(lambda solution: solution.value([1.0]))(solutions).sum()
 
 
-value, slope = jax.jit(jax.value_and_grad(by_windows))(-1.0)
-total, slopes = jax.jit(jax.value_and_grad(by_problems))(np.array([-1.0, -2.0, -3.0, -4.0, -5.0]))
+value, slope = jit(jax.value_and_grad(by_windows))(-1.0)
+total, slopes = jit(jax.value_and_grad(by_problems))(np.array([-1.0, -2.0, -3.0, -4.0, -5.0]))
 print(json.dumps([float(value), float(slope), float(total), *np.asarray(slopes)]))

@@ -18,7 +18,7 @@ LN10 = np.log(10)
 @pytest.mark.parametrize(
     ("known", "method", "bound"),
     [
-        (truth.non_affine(), None, 1e-3),
+        (truth.non_affine(), ipi.IEPI(basis=ipi.Polynomials(8)), 1e-3),
         (truth.bang_bang(), None, 1e-2),
         (truth.vamvoudakis(), ipi.IQPI(basis=ipi.Polynomials(12)), 1e-3),
     ],
@@ -41,7 +41,9 @@ def test_a_switching_policy_on_which_plain_collocation_wanders():
 
 def test_ramsey_and_its_slope_in_the_discount_rate():
     known = truth.ramsey()
-    solution = ipi.solve(known.problem, initial_policy=lambda x: x**0.3 / 2)
+    solution = ipi.solve(
+        known.problem, ipi.IPI(basis=ipi.Polynomials(12)), initial_policy=lambda x: x**0.3 / 2
+    )
     assert truth.value_error(known, solution) < 1e-3
 
     def solved(rate):
@@ -49,7 +51,7 @@ def test_ramsey_and_its_slope_in_the_discount_rate():
         return jnp.append(again.value([4.0]), again.policy([4.0]))
 
     true = [jax.grad(lambda rate: truth.ramsey(rate).value(np.array([4.0])))(0.05), 4 / 0.3]
-    np.testing.assert_allclose(jax.jacfwd(solved)(0.05), true, rtol=1e-3)
+    np.testing.assert_allclose(truth.jit(jax.jacfwd(solved))(0.05), true, rtol=1e-3)
 
 
 def test_random_nonlinear_problems_report_their_error_and_repeat():

@@ -44,7 +44,7 @@ def by_solving(p, method, **options):
 
 
 def test_reverse_mode_through_solve_matches_riccati_and_is_nan_for_a_failure(method):
-    slopes = jax.jit(jax.jacrev(lambda p: by_solving(p, method, throw=False)))
+    slopes = truth.jit(jax.jacrev(lambda p: by_solving(p, method, throw=False)))
     assert truth.relative(slopes(NOMINAL), differences(by_riccati, NOMINAL)) < 1e-5
     undiscounted = NOMINAL * [1, 1, 1, 1, 0]
     assert truth.relative(slopes(undiscounted), differences(by_riccati, undiscounted)) < 1e-5
@@ -52,7 +52,7 @@ def test_reverse_mode_through_solve_matches_riccati_and_is_nan_for_a_failure(met
 
 
 def test_second_derivatives_through_solve_match_riccati(method):
-    found = jax.jit(
+    found = truth.jit(
         jax.hessian(lambda a: by_solving(jnp.append(a, NOMINAL[1:]), method, throw=False))
     )(0.5)
     step = 1e-3 * np.eye(5)[0]
@@ -77,7 +77,7 @@ def test_a_sweep_gives_each_problem_its_own_verdict(method):
 
 def test_a_failure_under_jit_raises(method):
     with pytest.raises(jax.errors.JaxRuntimeError, match="not admissible"):
-        jax.jit(lambda p: by_solving(p, method))(NOMINAL * [1, 0, 1, 1, 1]).block_until_ready()
+        truth.jit(lambda p: by_solving(p, method))(NOMINAL * [1, 0, 1, 1, 1]).block_until_ready()
 
 
 def test_a_transform_asks_for_a_planned_method():

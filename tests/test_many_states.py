@@ -35,7 +35,7 @@ def test_a_network_finds_the_optimum_with_derivatives_and_exports(tmp_path):
         again = ipi.solve(regulator(weight), solution.method, throw=False)
         return again.value(x[0]), again.policy(x[0])
 
-    of_value, of_action = jax.jit(jax.jacfwd(outputs))(1.0)
+    of_value, of_action = truth.jit(jax.jacfwd(outputs))(1.0)
     assert of_value == pytest.approx(-x[0] @ (exact(1.001) - exact(0.999)) @ x[0] / 0.002, rel=1e-2)
     assert np.isnan(of_action).all()
 

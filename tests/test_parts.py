@@ -1,5 +1,6 @@
 """Bases, the maximiser and the solvers, each against a plain or exact counterpart."""
 
+import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +11,7 @@ import ipijax as ipi
 from ipijax.arrays import chunked_map
 from ipijax.improvement.maximiser import Maximiser
 from ipijax.problem.expression import Expression
-from ipijax.windows.solvers import march
+from ipijax.windows.solvers import Tsitouras, march
 
 BOX = ipi.Box([-1, 2, 0], [3, 2.5, 7], periodic=[False, False, True])
 
@@ -78,6 +79,15 @@ def test_solvers_have_their_order(stiff, order):
         march(lambda t, y: -t * y**2, jnp.ones(1), 2.0, steps, stiff)[-1, 0] for steps in (40, 80)
     ]
     assert np.log2((ends[0] - 1 / 3) / (ends[1] - 1 / 3)) == pytest.approx(order, abs=0.3)
+
+
+def test_the_fifth_order_step_is_that_of_diffrax():
+    term, start = diffrax.ODETerm(lambda t, y, _: -t * y**2 + y[::-1]), jnp.array([1.0, 2.0])
+    theirs = diffrax.Tsit5()
+    memory = theirs.init(term, 0.2, 0.5, start, None)
+    true = theirs.step(term, 0.2, 0.5, start, None, memory, True)[:2]
+    found = Tsitouras().step(term, 0.2, 0.5, start, None, None, False)[:2]
+    np.testing.assert_allclose(found, true, atol=1e-13)
 
 
 def test_chunks_change_nothing():

@@ -40,7 +40,7 @@ def test_the_slope_in_gravity_matches_simulation(solution):
     def returns(g):
         return truth.simulate(ipi.systems.pendulum(g=g), solution.policy, STATES, 8.0)[0]
 
-    found, true = jax.jit(jax.jacfwd(value))(9.8), jax.jacfwd(returns)(9.8)
+    found, true = truth.jit(jax.jacfwd(value))(9.8), jax.jacfwd(returns)(9.8)
     assert np.median(np.abs(found / true - 1)) < 0.05
 
 

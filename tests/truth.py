@@ -10,6 +10,12 @@ from scipy.linalg import solve_continuous_are
 import ipijax as ipi
 
 
+def jit(function):
+    """``jax.jit`` for programs that take far longer to optimise than to run."""
+    options = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+    return jax.jit(function, compiler_options=options if jax.default_backend() == "cpu" else None)
+
+
 class Known(NamedTuple):
     problem: ipi.Problem
     value: Any

@@ -48,7 +48,7 @@ def families(
     ]
     sizes = [size for size in _SPLINE_SIZES.get(n, ()) if size**n <= _MOST_KNOTS * budget]
     if not collocates(method):
-        largest = math.floor((_MOST_WEIGHTS * budget / len(degrees)) ** (1 / n))
+        largest = math.floor((_MOST_WEIGHTS / 2 * budget / len(degrees)) ** (1 / n))
         sizes = [size for size in (min(largest, 128),) if size >= 8]
     first = min(tolerance / 10, 1e-4)
     local = [Rung(Splines(size), tolerance / 2 if k else first) for k, size in enumerate(sizes)]

@@ -8,8 +8,9 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from ..bases import Network
+from ..bases import Network, Polynomials
 from ..core.attempt import Attempt, attempt_evaluation, attempt_solve
+from ..core.rounds import opening_inertia
 from ..fitters.collocation import Collocation
 from ..methods.base import Method, Policy
 from ..problem.plant import Plant, constant_policy
@@ -77,7 +78,16 @@ class Search:
                 if not (gained or patient):
                     break
         assert best is not None
-        return best
+        return best if _admissible(best) or self.method.basis is None else self._guided(best)
+
+    def _guided(self, failed: Attempt) -> Attempt:
+        """Try the user's basis again from a quadratic's answer, which knows where paths go."""
+        basis = self.method.basis
+        coarse = isinstance(basis, Polynomials) and basis.degree <= 2
+        if coarse or isinstance(basis, Network) or not self.optimise:
+            return failed
+        guide = self._climb(Rung(Polynomials(2), 0.0), None)
+        return _better(failed, self._climb(Rung(basis, 0.0), guide) if _can_guide(guide) else None)
 
     def _hopeless(self, attempt: Attempt) -> Attempt | None:
         """The attempt with its final verdict, if no other basis could succeed."""
@@ -151,7 +161,7 @@ class Search:
 
     def _starts(self, method: Method, guide: Attempt | None) -> Iterator[tuple[Method, Policy]]:
         """The plain iteration first, then with inertia, then with inertia that fades slowly."""
-        inertia = 4 / method.time_scale
+        inertia = opening_inertia(method.time_scale)
         if guide is not None:
             method = resuming(method, guide)
         yield method, self.policy

@@ -58,8 +58,11 @@ def iterate(
     convergence records only its last round.
     """
     given = plant, method, initial
+    hurried = method if rounds else method.with_plan(fitter=method.plan.fitter.hurried())
     if not is_transformed(given):
-        first, before, state, trail, changes = _on_host(*given, rounds, report, frozen)
+        first, before, state, trail, changes = _on_host(
+            plant, hurried, initial, rounds, report, frozen
+        )
         if rounds is not None or method.plan.fitter.scheduled:
             return _as_it_stands(method, first, before, state, trail, changes)
         state = state._replace(inertia=np.zeros(()))
@@ -71,7 +74,7 @@ def iterate(
     if rounds is not None:
         return _unrolled(*given, rounds, frozen)
 
-    fixed = constant(given)
+    fixed = constant((plant, hurried, initial))
     traced = is_transformed(fixed)
     state = _converged(*fixed, frozen) if traced else _on_host(*fixed, None, report, frozen)[2]
     if method.plan.fitter.scheduled:

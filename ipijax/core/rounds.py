@@ -59,6 +59,11 @@ class State(NamedTuple):
     rounds: Any
 
 
+def opening_inertia(time_scale: Any) -> Any:
+    """An α that outruns the growth of any path's reward on a plant with this time scale."""
+    return 4 / time_scale
+
+
 def first_state(plant: Plant, method: Method, plain: bool, frozen: bool = False) -> State:
     """Before any round. ``plain`` starts from the initial policy, without inertia."""
     plan = method.plan

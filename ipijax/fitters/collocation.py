@@ -1,9 +1,13 @@
 """Matrix-free collocation: the spline that meets one Bellman equation at each of its knots."""
 
-from typing import Any, ClassVar
+import dataclasses
+import functools
+from typing import Any, ClassVar, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.scipy.sparse.linalg import bicgstab
 
@@ -20,7 +24,12 @@ class Collocation(Fitter):
     It needs one two-point row for each knot, starting there. Exact interpolation rings at the
     kinks of an optimal value and improvement then chases the ripples, so during the iteration the
     spline is blended with a local average, which acts as a viscosity.
+
+    Attributes:
+        tolerance: The share of the starting residual that a solve may leave.
     """
+
+    tolerance: Any = eqx.field(default_factory=lambda: np.array(1e-8))
 
     viscosity: ClassVar[float] = 0.5
     # Each interpolation blurs the value and, far more, its derivatives; long windows take fewer.
@@ -33,6 +42,9 @@ class Collocation(Fitter):
         # Windows must cross a few cells. Viscosity is a cell's size squared over the window, so
         # shortening them as the cells shrink keeps it in step with the size.
         return _LONGEST if basis.domain.size == 1 else min(_LONGEST, 36 / max(basis.shape))
+
+    def hurried(self) -> Self:
+        return dataclasses.replace(self, tolerance=np.array(1e-3))
 
     def fit(self, basis: Splines, equations: Equations, previous: Any, viscosity: Array) -> Array:
         rows, boundary = equations.bellman, equations.boundary
@@ -57,7 +69,8 @@ class Collocation(Fitter):
             weights = basis.interpolate(at_knots, viscosity)
             return here * at_knots + there * total(values * weights[index]) + level(weights)
 
-        step = jax.lax.custom_linear_solve(left_side, target - left_side(start), _solve, _solve)
+        solve = functools.partial(_solve, jax.lax.stop_gradient(self.tolerance))
+        step = jax.lax.custom_linear_solve(left_side, target - left_side(start), solve, solve)
         weights = basis.interpolate(start + step, viscosity)
         weights -= level(weights)
         slopes = boundary.design(basis)[0].T[1:]
@@ -106,9 +119,9 @@ class MonotoneCollocation(Collocation):
         return jax.lax.stop_gradient(critic), rows
 
 
-def _solve(operator: Any, right: Array) -> Array:
+def _solve(tolerance: Array, operator: Any, right: Array) -> Array:
     """NaN where the system could not be solved."""
     size = jnp.linalg.norm(right) + 1e-300
-    solution = bicgstab(operator, right / size, tol=1e-8, maxiter=1500)[0]
+    solution = bicgstab(operator, right / size, tol=tolerance, maxiter=1500)[0]
     miss = jnp.linalg.norm(operator(solution) - right / size)
-    return jnp.where(miss < 1e-3, size * solution, jnp.nan)
+    return jnp.where(miss < 1e-3 + 2 * tolerance, size * solution, jnp.nan)

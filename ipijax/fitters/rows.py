@@ -126,6 +126,10 @@ class Fitter(eqx.Module):
         """One round's critic, and what to carry on."""
         return self.fit(basis, equations, previous, viscosity), progress
 
+    def hurried(self) -> "Fitter":
+        """The fitter for rounds that need only lead to the fixed point, and have no derivatives."""
+        return self
+
     def resumed(self, basis: Any) -> "Fitter":
         """The fitter to use when starting from an earlier answer."""
         return self

@@ -12,6 +12,7 @@ from ..arrays import Points, scatter
 from ..automatic.memory import require_memory
 from ..bases import Basis, Polynomials
 from ..compiler import compiled
+from ..core.rounds import opening_inertia
 from ..fitters.instruments import Group, Instruments
 from ..methods import IQPI
 from ..methods.base import Method
@@ -114,7 +115,7 @@ def planned(
         goal=goal,
         fitter=None,  # type: ignore[arg-type]
         start=None,
-        inertia=np.array(4 / scale * rung.inertia),
+        inertia=np.array(opening_inertia(scale) * rung.inertia),
         decay=np.array(0.5),
         rounds=np.array(60),
         stiff=False,

@@ -18,7 +18,7 @@ from jax import Array
 from ..arrays import span
 from ..compiler import compiled_with
 from ..problem.plant import Plant
-from ..windows.solvers import Rodas3
+from ..windows.solvers import Rodas3, Tsitouras
 from .result import Code
 
 #: The ends of the segments, in units of the plant's time scale.
@@ -69,7 +69,7 @@ def follow(
     (count, n), rate = starts.shape, plant.discount_rate
     times = time_scale * jnp.append(0.0, SEGMENT_ENDS)
     cross = functools.partial(
-        _cross, plant, Rodas3() if stiff else diffrax.Tsit5(), time_scale, accuracy
+        _cross, plant, Rodas3() if stiff else Tsitouras(), time_scale, accuracy
     )
 
     def advance(loop: tuple) -> tuple:
@@ -159,16 +159,11 @@ def _cross(
         return jnp.concatenate([plant.dynamics(y[:n], u), jnp.stack([reward, jnp.abs(reward)])])
 
     term = diffrax.ODETerm(field)
-    memory = jax.tree.map(
-        lambda leaf: jnp.zeros(leaf.shape, leaf.dtype),
-        jax.eval_shape(lambda y: solver.init(term, begin, end, y, None), path.y),
-    )
 
     def attempt(state: tuple) -> tuple:
         t, y, step, code, count = state
         later = jnp.minimum(t + step, end)
-        # Declaring a jump makes the solver evaluate its first stage, so it needs no memory.
-        new, error = solver.step(term, t, later, y, None, memory, True)[:2]
+        new, error = solver.step(term, t, later, y, None, None, False)[:2]
         size = jnp.maximum(jnp.abs(box.wrap(y[:n]) - box.centre), box.radius)
         in_state = jnp.max(jnp.abs(error[:n]) / size)
         in_return = jnp.abs(error[n]) / (scale + (new[-1] - y[-1]) + 1e-6 * y[-1] + 1e-300)

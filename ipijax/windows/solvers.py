@@ -1,4 +1,4 @@
-"""Two ODE solvers that diffrax lacks, both plain enough to differentiate in either mode."""
+"""ODE solvers for diffrax that are plain enough to differentiate in either mode."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import diffrax
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 
@@ -39,6 +40,31 @@ class RK4(_Stateless):
         tableau = jnp.array([[0, 1 / 6], [0.5, 1 / 3], [0.5, 1 / 3], [1, 1 / 6]])
         y1 = y0 + h * jax.lax.scan(stage, (jnp.zeros_like(y0),) * 2, tableau)[0][1]
         return y1, None, {"y0": y0, "y1": y1}, None, diffrax.RESULTS.successful
+
+
+class Tsitouras(_Stateless):
+    """diffrax's ``Tsit5``, of order 5 with an error estimate, in a form that compiles faster."""
+
+    def order(self, terms: Any) -> int:
+        return 5
+
+    def step(
+        self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any, solver_state: Any, made_jump: Any
+    ) -> Any:
+        h, tableau = t1 - t0, diffrax.Tsit5.tableau
+        stages = len(tableau.b_sol)
+        # Column k says what stage k adds to the point of each later stage, and to the error.
+        shares = [np.pad(row, (0, stages - len(row))) for row in ((), *tableau.a_lower)]
+        columns = np.vstack([*shares, tableau.b_error]).T
+
+        def stage(moves: Array, row: tuple[Array, ...]) -> tuple[Array, None]:
+            k, share, column = row
+            slope = terms.vf(t0 + share * h, y0 + moves[k], args)
+            return moves + h * column[:, None] * slope[None, :], None
+
+        rows = np.arange(stages), np.append(0.0, tableau.c), columns
+        *_, move, error = jax.lax.scan(stage, jnp.zeros((stages + 1, len(y0))), rows)[0]
+        return y0 + move, error, {"y0": y0, "y1": y0 + move}, None, diffrax.RESULTS.successful
 
 
 class Rodas3(_Stateless):
