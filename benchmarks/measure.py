@@ -1,5 +1,6 @@
 """Timing, memory and reporting for the benchmarks."""
 
+import argparse
 import json
 import multiprocessing
 import os
@@ -68,3 +69,11 @@ def publish(name: str, rows: list[dict[str, Any]]) -> pd.DataFrame:
     print(f"\n{name} on {machine()}")
     print(table.to_string(index=False, float_format="{:.4g}".format, na_rep=""), flush=True)
     return table
+
+
+def run_parts(name: str, description: str, parts: dict[str, Callable[[], list[Any]]]) -> None:
+    """Publish the parts of a benchmark that the command line chooses."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--parts", nargs="+", choices=list(parts), default=list(parts))
+    for part in parser.parse_args().parts:
+        publish(f"{name}_{part}", parts[part]())

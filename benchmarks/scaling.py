@@ -1,6 +1,5 @@
 """How cost grows: with parameters differentiated, with samples, with states and with problems."""
 
-import argparse
 import dataclasses
 import functools
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 
 import ipijax as ipi
 
-from .measure import fastest, isolated, once, peak_megabytes, publish
+from .measure import fastest, isolated, once, peak_megabytes, run_parts
 from .plants import masses, stable_linear
 
 
@@ -92,12 +91,9 @@ def sweeps(counts: tuple[int, ...] = (20, 1000)) -> list[dict[str, Any]]:
 PARTS = {
     "gradient": lambda: isolated(gradient),
     "samples": lambda: [isolated(with_samples, count) for count in (30_000, 300_000)],
-    "states": lambda: [isolated(with_states, states) for states in (2, 4, 8, 12, 30)],
+    "states": lambda: [isolated(with_states, states) for states in (2, 4, 6, 8, 12, 30)],
     "sweep": lambda: isolated(sweeps),
 }
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=list(PARTS), default=list(PARTS))
-    for part in parser.parse_args().parts:
-        publish(part, PARTS[part]())
+    run_parts("scaling", __doc__, PARTS)

@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import ipijax as ipi
@@ -62,6 +63,19 @@ def test_second_derivatives_through_solve_match_riccati(method):
     assert truth.relative(found, true) < 1e-5
 
 
+def test_the_derivative_of_a_few_rounds_goes_through_the_actor():
+    optimizer = optax.adam(optax.cosine_decay_schedule(0.3, 200))
+    method = ipi.IAPI(basis=ipi.Polynomials(2), optimizer=optimizer, actor_steps=200, recipe=True)
+
+    def action(pole):
+        problem = ipi.lqr_problem(pole, 1.0, 1.0, 1.0, 0.5)
+        return ipi.solve(problem, method, iterations=1, throw=False).policy([0.7])[0]
+
+    # One round from the zero policy gives the gain 1/(ρ − 2·pole).
+    found = truth.jit(jax.value_and_grad(action))(-1.0)
+    np.testing.assert_allclose(found, [-0.7 / 2.5, -1.4 / 2.5**2], rtol=2e-3)
+
+
 def test_a_sweep_gives_each_problem_its_own_verdict(method):
     numbers = NOMINAL * np.array(
         [[1, 1, 1, 1, 1], [1, 0, 1, 1, 1], [6, 0.5, 3, 1, 0], [1, 1, 1, 1, -1]]
@@ -78,6 +92,11 @@ def test_a_sweep_gives_each_problem_its_own_verdict(method):
 def test_a_failure_under_jit_raises(method):
     with pytest.raises(jax.errors.JaxRuntimeError, match="not admissible"):
         truth.jit(lambda p: by_solving(p, method))(NOMINAL * [1, 0, 1, 1, 1]).block_until_ready()
+
+
+def test_a_failure_under_grad_alone_raises_with_its_report(method):
+    with pytest.raises(ipi.SolveError, match="closed loop"):
+        jax.grad(lambda p: by_solving(p, method)[0])(jnp.array(NOMINAL * [1, 0, 1, 1, 1]))
 
 
 def test_a_transform_asks_for_a_planned_method():

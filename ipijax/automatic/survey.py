@@ -38,9 +38,11 @@ class Survey(NamedTuple):
 def survey(plant: Plant) -> Survey:
     """Measure the scales. They are rounded, so only the action limits give them derivatives."""
     fixed = constant(plant)
-    wanted, units, slow_time, guess, most = _probe(fixed)
+    (low, high), units, slow_time, guess, most = _probe(fixed)
     goal = find_goal(fixed, guess, units)
-    return Survey(_within(*wanted, plant.actions), units, slow_time, goal, _peak(fixed, goal, most))
+    return Survey(
+        _within(low, high, plant.actions), units, slow_time, goal, _peak(fixed, goal, most)
+    )
 
 
 @compiled_with(light=True)

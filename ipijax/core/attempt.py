@@ -12,7 +12,7 @@ from ..methods.base import Method, Policy
 from ..problem.goal import find_goal
 from ..problem.plant import Plant
 from ..verdict.judge import ROUGH, Verdict, closed_loop, judge
-from .derivatives import SimulatedSlopes, tied_to
+from .derivatives import SimulatedSlopes
 from .evaluation import behaviour_windows, fit_critic
 from .loop import Run, iterate
 from .rounds import acting_policy
@@ -39,7 +39,7 @@ def attempt_solve(
     report: Callable[[], Any] = lambda: None,
 ) -> Attempt:
     """Iterate for exactly ``rounds`` rounds, or to convergence."""
-    run = _run(plant, method, initial, rounds, report, False)
+    run = iterate(plant, _aimed(plant, method), initial, rounds, report)
     policy = method.policy(run.weights, plant.seen_by(method.model_free))
     evaluated = policy if rounds is None else acting_policy(plant, method, initial, run.evaluated)
     if isinstance(evaluated, Either):
@@ -53,7 +53,9 @@ def attempt_solve(
 def attempt_evaluation(plant: Plant, method: Method, policy: Policy, tolerance: Any) -> Attempt:
     """Evaluate the policy once."""
     if method.plan.fitter.scheduled:  # Its rounds all evaluate the one policy.
-        critic = _run(plant, method, policy, None, lambda: None, True).critic
+        critic = iterate(
+            plant, _aimed(plant, method), policy, None, lambda: None, frozen=True
+        ).critic
     else:
         windows, blank = behaviour_windows(plant, method), method.blank(plant).critic
         critic = fit_critic(plant, _aimed(plant, method), policy, windows, blank)
@@ -61,21 +63,6 @@ def attempt_evaluation(plant: Plant, method: Method, policy: Policy, tolerance: 
     verdict = _judged(plant, method, value, policy, tolerance, False)
     value = _differentiable(plant, method, value, policy)
     return Attempt(method, policy, critic, value, policy, verdict, None)
-
-
-def _run(
-    plant: Plant,
-    method: Method,
-    initial: Policy,
-    rounds: int | None,
-    report: Callable[[], Any],
-    frozen: bool,
-) -> Run:
-    method = _aimed(plant, method)
-    run = iterate(plant, method, initial, rounds, report, frozen)
-    if method.plan.fitter.scheduled and is_traced(plant):
-        return run._replace(weights=tied_to(plant, run.weights))
-    return run
 
 
 def _aimed(plant: Plant, method: Method) -> Method:

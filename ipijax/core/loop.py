@@ -15,7 +15,7 @@ from ..methods.base import Method, Policy
 from ..methods.plan import Weights
 from ..problem.plant import Plant
 from ..windows.window import Window
-from .derivatives import implicit
+from .derivatives import implicit, tied_to
 from .evaluation import behaviour_windows, stretched
 from .rounds import State, finished, first_state, settled, step
 
@@ -57,30 +57,27 @@ def iterate(
     On concrete numbers ``report`` is called after each round. Under a transform, a run to
     convergence records only its last round.
     """
-    given = plant, method, initial
+    scheduled = method.plan.fitter.scheduled
     hurried = method if rounds else method.with_plan(fitter=method.plan.fitter.hurried())
-    if not is_transformed(given):
-        first, before, state, trail, changes = _on_host(
-            plant, hurried, initial, rounds, report, frozen
-        )
-        if rounds is not None or method.plan.fitter.scheduled:
-            return _as_it_stands(method, first, before, state, trail, changes)
-        state = state._replace(inertia=np.zeros(()))
-        method = method.with_plan(start=None)
+    if not is_transformed((plant, method, initial)):
+        run, state = _on_host(plant, hurried, initial, rounds, report, frozen)
+        if rounds is not None or scheduled:
+            return run
+        state, method = state._replace(inertia=np.zeros(())), method.with_plan(start=None)
         critic = _reported_critic(plant, method, initial, behaviour_windows(plant, method), state)
-        return Run(
-            state.weights, critic, state, first, trail, changes, state.rounds, settled(state)
-        )
-    if rounds is not None:
-        return _unrolled(*given, rounds, frozen)
+        return run._replace(critic=critic, evaluated=state, differentiable=settled(state))
 
-    fixed = constant((plant, hurried, initial))
-    traced = is_transformed(fixed)
-    state = _converged(*fixed, frozen) if traced else _on_host(*fixed, None, report, frozen)[2]
-    if method.plan.fitter.scheduled:
+    if rounds is not None:
+        run = _unrolled(plant, method, initial, rounds, frozen)
+    else:
+        fixed: tuple[Plant, Method, Policy] = constant((plant, hurried, initial))
+        traced = is_transformed(fixed)
+        state = _converged(*fixed, frozen) if traced else _on_host(*fixed, None, report, frozen)[1]
+        if not scheduled:
+            return _at_rest(plant, method, initial, state)
         last = jax.tree.map(lambda leaf: leaf[None], (state.weights, state.change))
-        return _as_it_stands(method, state, state, state, *last)
-    return _at_rest(*given, state)
+        run = _as_it_stands(method, state, state, state, *last)
+    return run._replace(weights=tied_to(plant, run.weights)) if scheduled else run
 
 
 def _on_host(
@@ -90,8 +87,8 @@ def _on_host(
     rounds: int | None,
     report: Callable[[], Any],
     frozen: bool,
-) -> tuple[State, State, State, Weights, Array]:
-    """The first state, the last two, and every round's weights and change."""
+) -> tuple[Run, State]:
+    """The rounds as they stand, and the last state."""
     first = state = before = first_state(plant, method, rounds is not None, frozen)
     viscosity, budget = np.array(method.plan.fitter.viscosity), method
     plant, method, initial = jax.device_put((plant, method.with_plan(start=None), initial))
@@ -101,7 +98,8 @@ def _on_host(
         before, state = state, _to_host(step(plant, method, initial, windows, state, viscosity))
         trail.append((state.weights, state.change))
         report()
-    return first, before, state, *jax.tree.map(lambda *leaves: np.stack(leaves), *trail)
+    stacked, changes = jax.tree.map(lambda *leaves: np.stack(leaves), *trail)
+    return _as_it_stands(method, first, before, state, stacked, changes), state
 
 
 def _reported_critic(

@@ -110,8 +110,8 @@ class Descent(Fitter):
         draws = jax.random.randint(keys[0], (_STEPS, _BATCH), 0, 2**30)
         critic, moments = jax.lax.scan(descend, (previous, progress.moments), draws)[0]
 
-        states, each = np.arange(len(progress.states)), len(rows.target) // len(progress.states)
-        ends = rows.points[each * states + states % each, -1]
+        index, each = np.arange(len(progress.states)), len(rows.target) // len(progress.states)
+        ends = rows.points[each * index + index % each, -1]
         # Paths soon collapse on a slow manifold, and the policy needs the slope across it.
         jolts = _JOLT * basis.domain.radius[None, :] * jax.random.normal(keys[3], ends.shape)
         ends = jax.vmap(basis.domain.wrap)(ends + jolts)

@@ -16,7 +16,7 @@ class Weights(NamedTuple):
     """The critic's weights, and the actor's if there is one."""
 
     critic: Any
-    actor: Array | None
+    actor: Any
 
 
 class Plan(eqx.Module):
