@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -101,9 +101,16 @@ class Answer(eqx.Module):
         """A code with a message."""
         return Result(self.verdict.code)
 
+    def __getitem__(self, index: int) -> Self:
+        """One answer of a batch."""
+        if not np.ndim(self.verdict.code):
+            raise TypeError("This is one answer, not a batch such as sweep gives.")
+        place = range(len(self.verdict.code))[operator.index(index)]
+        return jax.tree.map(lambda leaf: leaf[place], self)
+
     def __repr__(self) -> str:
         if is_traced(self.verdict) or np.ndim(self.verdict.code):
-            return f"{type(self).__name__}(success={self.success}, error={self.error})"
+            return f"{type(self).__name__}(result={self.result}, error={self.error})"
         return report(self)
 
 

@@ -132,7 +132,10 @@ def _prepare(
     if method is None:
         method = IPI() if data is None else logs.default_method(plant)
     if not isinstance(method, Method):
-        raise TypeError(f"method must be one such as IPI() or paper.method('ipi'), not {method!r}.")
+        raise TypeError(
+            f"method must be one such as IPI(), with its parentheses, or paper.method('ipi'), not "
+            f"{method!r}."
+        )
     if plant.dynamics is None and data is None:
         raise ValueError(
             "The problem's dynamics are unknown, so it needs logs: pass data=episodes."

@@ -1,9 +1,11 @@
 """Solving many problems at once."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -27,7 +29,8 @@ def sweep(
     """Solve a batch of problems that differ only in their numbers, with a verdict for each.
 
     This is ``jax.vmap`` of `solve` with ``throw=False``, so one failure spoils no other. Query the
-    result under ``vmap``: ``jax.vmap(lambda s: s.value(x))(solutions)``.
+    result under ``vmap``, as in ``jax.vmap(lambda s: s.value(x))(solutions)``, or take out
+    ``solutions[i]``. Where no admissible policy was found the value is NaN.
 
     Args:
         problems: A list of problems with the same functions, or one problem whose every leaf has
@@ -48,8 +51,15 @@ def sweep(
     if np.ndim(problems.discount_rate) != 1:
         raise ValueError("sweep needs a list of problems, or one whose leaves have a batch axis.")
     count, mesh = len(problems.discount_rate), automatic(mesh)
-    each = jax.vmap(lambda problem: solve(problem, method, throw=False, **options))
+    each = jax.vmap(lambda problem: _voided(solve(problem, method, throw=False, **options)))
     return each(problems) if mesh is None else _collect(each(_deal(problems, mesh)), mesh, count)
+
+
+def _voided(solution: Solution) -> Solution:
+    """Give NaN for the value of an inadmissible policy, whose fit may look better than any."""
+    void = jnp.where(jnp.isfinite(solution.error), 0, jnp.nan)
+    value = jax.tree.map(lambda x: x + void if eqx.is_inexact_array(x) else x, solution.value)
+    return dataclasses.replace(solution, value=value)
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -85,6 +85,8 @@ def test_a_sweep_gives_each_problem_its_own_verdict(method):
     assert solutions.result.code[3] == ipi.Code.MALFORMED
     values = jax.vmap(lambda solution: solution.value(X))(solutions)
     np.testing.assert_allclose(values[::2], [by_riccati(p)[0] for p in numbers[::2]], rtol=1e-6)
+    assert np.isnan(values[1]) and "MALFORMED" in str(solutions)
+    assert solutions[2].value(X) == pytest.approx(values[2]) and "FAILED" in str(solutions[1])
     with pytest.raises(ValueError, match="vmap"):
         solutions.value(X)
 

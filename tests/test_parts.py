@@ -13,6 +13,8 @@ from ipijax.improvement.maximiser import Maximiser
 from ipijax.problem.expression import Expression
 from ipijax.windows.solvers import Tsitouras, march
 
+from . import truth
+
 BOX = ipi.Box([-1, 2, 0], [3, 2.5, 7], periodic=[False, False, True])
 
 
@@ -104,3 +106,17 @@ def test_expressions_differ_in_numbers_only_if_their_functions_do():
     assert one.formula == other.formula != traced(2.0, np.eye(2), jnp.cos).formula
     np.testing.assert_allclose(other(np.array([1.0, -1.0]), np.ones(2)), 3 * np.sin([1, 1]))
     assert (one.formula.degree(0), one.formula.degree(1)) == (np.inf, 2)
+
+
+@pytest.mark.parametrize("size", [2, 5, 12])
+def test_a_linear_solve_in_a_function_is_right_and_seen_to_be_linear(size):
+    matrix = np.random.default_rng(size).normal(size=(size, size)) * (1 - np.eye(size))
+
+    def dynamics(x, u, args):
+        return jnp.linalg.solve(matrix + x[0] * jnp.eye(size), x.at[1].add(u[0]))
+
+    expression, x, u = Expression(dynamics, [size, 1]), np.arange(float(size)), np.ones(1)
+    assert (expression.formula.degree(0), expression.formula.degree(1)) == (np.inf, 1)
+    np.testing.assert_allclose(expression(x, u), np.linalg.solve(matrix, x + np.eye(size)[1]))
+    found = truth.jit(jax.jacfwd(lambda x: expression(x, u)))(x)
+    np.testing.assert_allclose(found, truth.jit(jax.jacfwd(dynamics))(x, u, None), atol=1e-9)

@@ -8,12 +8,14 @@ import numpy as np
 from scipy.linalg import solve_continuous_are
 
 import ipijax as ipi
+from ipijax import compiler
 
 
 def jit(function):
     """``jax.jit`` for programs that take far longer to optimise than to run."""
-    options = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
-    return jax.jit(function, compiler_options=options if jax.default_backend() == "cpu" else None)
+    # XLA's faulty pass stays on, as it does under a user's own jit.
+    options = {k: v for k, v in compiler._options(light=True).items() if "ynn" not in k}
+    return jax.jit(function, compiler_options=options)
 
 
 class Known(NamedTuple):

@@ -27,8 +27,8 @@ _LEAST_FREE = 0.05
 _VISITS = 3
 _BENT = 0.4
 _CURVED = 0.3
-# As a share of the time scale. The gain is off by about half as much.
-_MOST_DELAY = 0.1
+# As a share of the time scale. The gain is off by up to about as much.
+_MOST_DELAY = 0.05
 
 
 class LogVerdict(eqx.Module):
@@ -67,7 +67,7 @@ class LogVerdict(eqx.Module):
         beyond = "none of it" if self.exact else f"{float(self.misfit):.2g}"
         region = f"{numbers(domain.low)} to {numbers(domain.high)}"
         side = "later" if self.delay > 0 else "earlier"
-        timing = f"the actions act {abs(float(self.delay)):.2g} {side} than logged"
+        timing = f"actions act {abs(float(self.delay)):.2g} {side} than logged, biasing the gain"
         return [
             (
                 "residual",

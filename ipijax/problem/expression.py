@@ -18,12 +18,16 @@ from jax import Array
 from jax.extend import core
 
 from ..checks import is_traced
+from .small_solves import written_out
 
 _LINEAR = frozenset(
     {"add", "add_any", "sub", "neg", "concatenate", "stack", "unstack", "split", "slice", "pad"}
     | {"broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "reduce_sum", "copy", "tile"}
+    | {"cumsum"}
 )
 _LINEAR_IN_FIRST = frozenset({"div", "convert_element_type", "gather", "dynamic_slice"})
+_LINEAR_IN_LAST = frozenset({"custom_linear_solve", "triangular_solve"})
+_LINEAR_IN_ENDS = frozenset({"scatter", "scatter-add"})
 
 
 class _Slot(NamedTuple):
@@ -47,6 +51,7 @@ class Formula:
         self._scalars: dict[_Slot, float] = {}
         self._inputs = [self._slot() for _ in closed.in_avals]
         (self._output,) = self._inline(closed, self._inputs)
+        self._steps = _needed(self._steps, self._output)
         steps = [(s.primitive, _fingerprint(s.params), _fingerprint(s.inputs)) for s in self._steps]
         self._key = (tuple(steps), _fingerprint(self._output), *self._arrays, None, *self._scalars)
         self._hash = hash(self._key)
@@ -87,6 +92,10 @@ class Formula:
                 degree = max(known)
             elif name in _LINEAR_IN_FIRST and not any(known[1:]):
                 degree = known[0] if params.get("new_dtype", np.float64) == np.float64 else degree
+            elif name in _LINEAR_IN_ENDS and not any(known[1:-1]):
+                degree = max(known)
+            elif name in _LINEAR_IN_LAST and not any(known[:-1]):
+                degree = known[-1]
             elif name in ("mul", "dot_general"):
                 degree = sum(known)
             elif name == "square" or (name == "integer_pow" and params["y"] > 0):
@@ -130,11 +139,23 @@ class Formula:
             operands = [read(atom, eqn.primitive.name == "pow") for atom in eqn.invars]
             if eqn.primitive.name == "jit":
                 outputs = self._inline(eqn.params["jaxpr"], operands)
+            elif (plain := written_out(eqn)) is not None:
+                outputs = self._inline(plain, operands)
             else:
                 outputs = [self._slot() for _ in eqn.outvars]
                 self._steps.append(_Step(eqn.primitive, eqn.params, (*operands,), (*outputs,)))
             names.update(zip(eqn.outvars, outputs, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
+
+
+def _needed(steps: list[_Step], output: Any) -> list[_Step]:
+    """The steps that lead to the output, or that are there for an effect such as printing."""
+    wanted, kept = {output} if isinstance(output, _Slot) else set(), []
+    for step in reversed(steps):
+        if not step.outputs or wanted.intersection(step.outputs):
+            wanted.update(operand for operand in step.inputs if isinstance(operand, _Slot))
+            kept.append(step)
+    return kept[::-1]
 
 
 def _check_indices(jaxpr: core.Jaxpr) -> None:
@@ -148,7 +169,7 @@ def _check_indices(jaxpr: core.Jaxpr) -> None:
             for start, length in zip(eqn.invars[1:], shape, strict=True):
                 index = start.val if isinstance(start, core.Literal) else constants.get(start, 0)
                 if index >= length:
-                    raise IndexError(f"index {index} is out of range for shape {shape}")
+                    raise IndexError(f"index {int(index)} is out of range for shape {shape}")
 
 
 def _fingerprint(item: Any) -> Any:

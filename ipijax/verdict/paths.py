@@ -25,7 +25,8 @@ from .result import Code
 SEGMENT_ENDS = 2.0 ** (np.arange(-6, 66) / 2)
 _MOST_STEPS = 6000
 _STEPS_TO_SETTLE = 200
-_FAR = 1e40
+_LEASH = 1000  # The most steps once an undiscounted path is astray and losing.
+_ASTRAY, _FAR = 100, 1e40
 
 
 class Paths(NamedTuple):
@@ -73,15 +74,17 @@ def follow(
     )
 
     def advance(loop: tuple) -> tuple:
-        paths, states, live, k, spent, spare = loop
+        paths, states, live, k, spent, leash, spare = loop
         usable = paths.code == Code.SUCCESS
         returns = jnp.where(usable, paths.y[:, n], paths.y[jnp.argmax(usable), n])
         # The median keeps a few runaway paths from making the others' rewards look small.
         scale = jnp.minimum(span(returns), 10 * jnp.median(jnp.where(usable, paths.y[:, -1], 0)))
         scale = jnp.where(scale > 0, scale, span(returns))
-        moving = usable & ~(paths.converged & (paths.settled | _is_far(plant, paths.y[:, :n])))
+        far = _distance(plant, paths.y[:, :n]) > _FAR
+        moving = usable & ~(paths.converged & (paths.settled | far))
+        budget = jnp.minimum(_MOST_STEPS - spent, jnp.where(leash < _LEASH, leash, _MOST_STEPS))
         arrived, steps = jax.vmap(cross, (policy_axis, 0, 0, None, None, None, None))(
-            policy, paths, moving, times[k], times[k + 1], scale, _MOST_STEPS - spent
+            policy, paths, moving, times[k], times[k + 1], scale, budget
         )
         added = arrived.y[:, -1] - paths.y[:, -1]
         quiet = jnp.where(added <= 10 * accuracy * scale, paths.quiet + 1, 0)
@@ -94,17 +97,21 @@ def follow(
         settled = jnp.where(moving, still | chatters, paths.settled)
         paths = arrived._replace(quiet=quiet, converged=converged, settled=settled)
         decided = jnp.all(converged | (paths.code != Code.SUCCESS))
+        astray = (rate == 0) & ~converged & (_distance(plant, paths.y[:, :n]) > _ASTRAY)
+        hopeless = jnp.any(astray & (paths.y[:, n] < 0)) & (policy_axis is None)
         return (
             paths,
             states.at[k + 1].set(paths.y[:, :n]),
             live.at[k + 1].set(moving & ~converged & (paths.code == Code.SUCCESS)),
             jnp.where(jnp.any(moving), k + 1, len(SEGMENT_ENDS)),
             spent + steps.max(),
+            leash - jnp.where(hopeless, steps.max(), 0),
             spare - jnp.where(decided, steps.max(), 0),
         )
 
     def unfinished(loop: tuple) -> Array:
-        return (loop[3] < len(SEGMENT_ENDS)) & (loop[4] < _MOST_STEPS) & (loop[5] > 0)
+        k, spent, leash, spare = loop[3:]
+        return (k < len(SEGMENT_ENDS)) & (spent < _MOST_STEPS) & (leash > 0) & (spare > 0)
 
     zeros, never = jnp.zeros(count, int), jnp.zeros(count, bool)
     first = _Path(
@@ -117,13 +124,13 @@ def follow(
     )
     states = jnp.tile(starts, (len(times), 1, 1))
     live = jnp.zeros((len(times), count), bool).at[0].set(True)
-    loop = (first, states, live, jnp.array(0), jnp.array(0), jnp.array(_STEPS_TO_SETTLE))
-    paths, states, live, reached, _, _ = jax.lax.while_loop(unfinished, advance, loop)
+    loop = (first, states, live, *map(jnp.array, (0, 0, _LEASH, _STEPS_TO_SETTLE)))
+    paths, states, live, reached, *_ = jax.lax.while_loop(unfinished, advance, loop)
 
     returns = paths.y[:, n]
     # Out of steps before the discount could bite says nothing; any other open end is divergence.
     early = (rate > 0) & (rate * times[reached] < 10) | (times[reached] < 100 * time_scale)
-    early &= jnp.max(jnp.abs(jax.vmap(plant.states.normalise)(paths.y[:, :n])), axis=1) < 100
+    early &= _distance(plant, paths.y[:, :n]) < _ASTRAY
     endless = jnp.where(
         early, Code.UNDECIDED, jnp.where(returns > 0, Code.UNBOUNDED, Code.INFINITE_COST)
     )
@@ -132,8 +139,10 @@ def follow(
     return Paths(returns, codes, paths.settled & (codes == Code.SUCCESS), states, weights)
 
 
-def _is_far(plant: Plant, x: Array) -> Array:
-    return jnp.max(jnp.abs(jax.vmap(plant.states.normalise)(x)), axis=-1) > _FAR
+def _distance(plant: Plant, x: Array) -> Array:
+    """How many half-widths each state is from the box's centre."""
+    box = plant.states
+    return jnp.max(jnp.abs(jax.vmap(lambda x: box.normalise(box.wrap(x)))(x)), axis=-1)
 
 
 def _cross(

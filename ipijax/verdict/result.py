@@ -65,8 +65,8 @@ MESSAGES = {
         "The policy is not admissible: from some start in the box its cost is infinite, since the "
         "discounted reward does not die away. If it is the solver's, it found no admissible "
         "policy: raise the discount rate, widen the action limits or shrink the states Box; "
-        "without a discount the reward must be zero at the goal. A basis that you gave may also "
-        "be too poor to hold one."
+        "without a discount the reward must be smooth and zero at the goal. A basis that you gave "
+        "may also be too poor to hold one."
     ),
     Code.NUMERICAL: (
         "The fit is not finite: a window met NaN or overflowed, or the equations are singular. "
@@ -119,8 +119,8 @@ MESSAGES = {
     ),
     Code.DELAYED: (
         "The logged actions act later or earlier than their rows say, which biases the controller. "
-        "If the columns are out of step, shift the actions by verdict.delay. If the plant itself "
-        "lags, log its actuator as a further state."
+        "If the columns are out of step, move the actions down by verdict.delay over the sampling "
+        "interval, in rows. If the plant itself lags, log its actuator as a further state."
     ),
 }
 
@@ -148,8 +148,10 @@ class Result(eqx.Module):
         return int(self.code)
 
     def __repr__(self) -> str:
-        if is_traced(self) or np.ndim(self.code):
+        if is_traced(self):
             return f"Result({self.code})"
+        if np.ndim(self.code):
+            return f"Result({np.array([code.name for code in Code])[np.asarray(self.code)]})"
         return f"{self.name}: {self.message}"
 
 
