@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from ..bases import Basis, Network, Polynomials, Splines
+from ..bases import Basis, Gaussians, Network, Polynomials, Splines
 from ..methods.base import Method, OffPolicy
 from ..problem.box import Box
 from .planning import collocates
@@ -13,13 +13,15 @@ _MOST_WEIGHTS = 2000
 _MOST_KNOTS = 70_000
 _DEGREES = {1: (2, 8, 16), 2: (2, 6, 14), 3: (2, 4, 8, 12)}
 _SPLINE_SIZES = {1: (256, 1024), 2: (88, 176, 260, 512, 1024), 3: (24, 40, 64, 96)}
+_GAUSSIAN_SIZES, _GAUSSIAN_RIDGE = (14, 20), 1e-5
 
 
 class Rung(NamedTuple):
-    """A basis, which is tried only while the error is above ``enough``."""
+    """A basis, which is tried only while the error is above ``enough``, and perhaps its ridge."""
 
     basis: Basis
     enough: float
+    ridge: float | None = None
 
 
 def families(
@@ -46,12 +48,18 @@ def families(
         for degree in _DEGREES.get(n, (2, 4, 6, 8))
         if degree == 2 or weights(degree) <= _MOST_WEIGHTS * budget
     ]
-    sizes = [size for size in _SPLINE_SIZES.get(n, ()) if size**n <= _MOST_KNOTS * budget]
+    bases: list[Basis] = [
+        Splines(size) for size in _SPLINE_SIZES.get(n, ()) if size**n <= _MOST_KNOTS * budget
+    ]
+    ridge = None
     if not collocates(method):
-        largest = math.floor((_MOST_WEIGHTS / 2 * budget / len(degrees)) ** (1 / n))
-        sizes = [size for size in (min(largest, 128),) if size >= 8]
+        # Least squares affords few splines on an axis, and so few ring at kinks more than bumps do.
+        largest = math.floor((_MOST_WEIGHTS * budget / len(degrees)) ** (1 / n))
+        sizes = sorted({min(size, largest) for size in _GAUSSIAN_SIZES})
+        bases = [Gaussians(size) for size in sizes if size >= 8] if n > 1 else [Splines(128)]
+        ridge = _GAUSSIAN_RIDGE if n > 1 else None
     first = min(tolerance / 10, 1e-4)
-    local = [Rung(Splines(size), tolerance / 2 if k else first) for k, size in enumerate(sizes)]
+    local = [Rung(basis, tolerance / 2 if k else first, ridge) for k, basis in enumerate(bases)]
     if n not in _SPLINE_SIZES and not isinstance(method, OffPolicy):
         local = [Rung(Network(rounds=max(round(Network().rounds * budget), 1)), tolerance)]
     ordered = [local, smooth] if any(box.periodic) else [smooth, local]

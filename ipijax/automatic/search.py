@@ -123,9 +123,10 @@ class Search:
     def _start(self, rung: Rung, guide: Attempt | None, monotone: bool = False) -> Attempt:
         """One basis on one domain."""
         domain = self.plant.states if guide is None else roomy(self.plant, guide)
+        ridge = rung.ridge if self.method.ridge is None else self.method.ridge
         method = planned(
             self.plant,
-            self.method.replace(basis=rung.basis),
+            self.method.replace(basis=rung.basis, ridge=ridge),
             self.scales,
             domain,
             self.optimise,

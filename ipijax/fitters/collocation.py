@@ -69,12 +69,8 @@ class Collocation(Fitter):
             weights = basis.interpolate(at_knots, viscosity)
             return here * at_knots + there * total(values * weights[index]) + level(weights)
 
-        # Damping keeps the system regular where an undiscounted policy has a second rest point.
-        tolerance = jax.lax.stop_gradient(self.tolerance)
-        solve = functools.partial(_solve, tolerance)
-        step = jax.lax.custom_linear_solve(
-            lambda step: left_side(step) + tolerance * step, target - left_side(start), solve, solve
-        )
+        solve = functools.partial(_solve, jax.lax.stop_gradient(self.tolerance))
+        step = jax.lax.custom_linear_solve(left_side, target - left_side(start), solve, solve)
         weights = basis.interpolate(start + step, viscosity)
         weights -= level(weights)
         slopes = boundary.design(basis)[0].T[1:]
