@@ -74,7 +74,7 @@ def with_states(states: int) -> dict[str, Any]:
 
 
 def sweeps(counts: tuple[int, ...] = (20, 1000)) -> list[dict[str, Any]]:
-    """Pendulums of different gravity by the paper's IEPI."""
+    """Pendulums of different gravity by the paper's IEPI, each with its verdict."""
     method = ipi.paper.method("iepi")
 
     @jax.jit
@@ -82,10 +82,11 @@ def sweeps(counts: tuple[int, ...] = (20, 1000)) -> list[dict[str, Any]]:
         problems = jax.vmap(lambda g: ipi.systems.pendulum(g=g))(gravities)
         return jax.vmap(lambda s: s.value([1, 0]))(ipi.sweep(problems, method, iterations=10))
 
-    return [
-        {"problems": n, "seconds": fastest(lambda n=n: values(np.linspace(8, 12, n)))}
-        for n in counts
-    ]
+    def seconds(gravities: np.ndarray) -> float:
+        compiled = values.lower(gravities).compile()
+        return once(lambda: compiled(gravities))[1]
+
+    return [{"problems": n, "seconds": seconds(np.linspace(8, 12, n))} for n in counts]
 
 
 PARTS = {

@@ -33,6 +33,7 @@ def with_ipijax(name: str) -> tuple[dict[str, float], dict[str, float]]:
     (policy, _, planned), first = once(lambda: solved(problem))
     totals = {"first_s": first, "repeated_s": fastest(lambda: solved(problem))}
     totals["peak_MB"] = peak_megabytes()
+    totals["cholesky_s"] = cholesky_floor(planned.blank(trace_problem(problem)).critic.size)
     return totals, stages(trace_problem(problem), planned, policy.single)
 
 
@@ -60,12 +61,20 @@ def stages(plant: Any, method: ipi.Method, policy: Any) -> dict[str, float]:
         critic,
         plant,
     )
-    stage(
-        "of_fit_cholesky",
-        lambda a: jax.lax.linalg.cholesky(a.T, symmetrize_input=False).T,
-        jnp.eye(critic.size) + 1,
-    )
     return times
+
+
+def cholesky_floor(size: int) -> float:
+    """The seconds of ten factorisations and nothing else."""
+
+    def factorise(shift: Any, _: None) -> Any:
+        matrix = jnp.eye(size) + shift
+        factor = jax.lax.linalg.cholesky(matrix.T, symmetrize_input=False)
+        return jax.scipy.linalg.solve_triangular(factor, jnp.ones(size), lower=True)[0], None
+
+    rounds = jax.jit(lambda shift: jax.lax.scan(factorise, shift, length=ROUNDS)[0])
+    rounds(1.0)
+    return fastest(lambda: rounds(1.0))
 
 
 def main() -> None:
@@ -76,9 +85,6 @@ def main() -> None:
         totals, split = isolated(with_ipijax, name)
         row = {"method": name.upper(), **totals, **isolated(with_numpy, name)}
         row["speed_up"] = row["numpy_s"] / row["repeated_s"]
-        row["over_cholesky_floor"] = (
-            1e3 * row["repeated_s"] / (ROUNDS * split["of_fit_cholesky_ms"])
-        )
         rows.append(row)
         parts.append({"method": name.upper(), **split})
     table = publish("wall_clock", rows)

@@ -54,8 +54,9 @@ class Basis(eqx.Module):
         """φ(x), of order one on the domain."""
 
     def table(self, points: Array) -> Array:
-        """The features of P points, of shape (N, P): the layout in which XLA vectorises best."""
-        return jax.vmap(self.features, out_axes=1)(points)
+        """The features of a batch of points, along the first axis, where XLA vectorises best."""
+        flat = jax.vmap(self.features, out_axes=1)(points.reshape(-1, points.shape[-1]))
+        return flat.reshape(-1, *points.shape[:-1])
 
     def initial(self, outputs: int) -> Any:
         """The weights of a critic that is zero everywhere."""

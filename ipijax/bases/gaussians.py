@@ -50,7 +50,7 @@ class Gaussians(Basis):
         return kron(self._factors(x))
 
     def table(self, points: Array) -> Array:
-        return kron(self._factors(points.T))
+        return kron(self._factors(jnp.moveaxis(points, -1, 0)))
 
     def combine(self, weights: Any, x: Array) -> Array:
         # Contract one axis at a time, so that the N features are never formed.
@@ -95,11 +95,15 @@ class Gaussians(Basis):
 
     def _factor(self, axis: int, coordinate: Array) -> Array:
         """One axis's bumps, along a new first axis."""
-        count = self.shape[axis]
-        centres = np.arange(float(count)).reshape(-1, *[1] * coordinate.ndim)
-        offset = self._position(axis, coordinate)[None] - centres
+        count, position = self.shape[axis], self._position(axis, coordinate)
         if self._circular(axis):
-            offset = count / np.pi * jnp.sin(np.pi / count * offset)
+            # The chord to each centre. As a matrix product it takes one sine and one cosine, which
+            # XLA would otherwise recompute for every feature.
+            angle, centres = np.pi / count * position, np.pi / count * np.arange(count)
+            turns = count / np.pi * np.column_stack([np.cos(centres), -np.sin(centres)])
+            offset = jnp.tensordot(turns, jnp.stack([jnp.sin(angle), jnp.cos(angle)]), 1)
+        else:
+            offset = position[None] - np.arange(float(count)).reshape(-1, *[1] * position.ndim)
         return jnp.exp(-self._layout(axis)[1] * offset**2)
 
     def _products(self, axis: int) -> Products:

@@ -46,7 +46,7 @@ class Polynomials(Basis):
         return self._products(self.domain.normalise(x), self.degree)
 
     def table(self, points: Array) -> Array:
-        return self._products(self.domain.normalise(points).T, self.degree)
+        return self._products(jnp.moveaxis(self.domain.normalise(points), -1, 0), self.degree)
 
     def slope(self, weights: Any, x: Array) -> Array:
         # The gradient is a polynomial of lower degree, whose weights are a sparse map of these.

@@ -131,14 +131,12 @@ class _System(eqx.Module):
         return solution, cho_solve((upper.T, True), pins), upper.T, shift
 
     def gradient(self, vector: Array) -> Array:
-        """Ψ'(Ψw − b), with no design matrix."""
+        """Ψ'(Ψw − b), with no design matrix and no features kept beyond a chunk."""
 
         def loss(vector: Array) -> Array:
             critic = opaque(self.unknowns.unpack(vector))
-            residuals = [
-                chunked_map(lambda row: row.residual(self.basis, critic), rows.batch)
-                for rows in (*self.groups, self.boundary)
-            ]
+            residual = jax.checkpoint(lambda row: row.residual(self.basis, critic))
+            residuals = [chunked_map(residual, g.batch) for g in (*self.groups, self.boundary)]
             return jnp.sum(jnp.concatenate(residuals) ** 2) / 2
 
         return jax.grad(loss)(vector)
@@ -146,6 +144,7 @@ class _System(eqx.Module):
     def trace(self) -> Array:
         """The summed squares of the design matrix."""
 
+        @jax.checkpoint
         def square(row: Rows) -> Array:
             features, weights = row.factors(self.basis)
             return jnp.sum((features @ features.T) * (weights @ weights.T))

@@ -56,17 +56,15 @@ class Rows(eqx.Module):
 
     def design(self, basis: Basis) -> Array:
         """The coefficients of the weights in a batch of R rows, of shape (K, N, R)."""
-        rows, nodes, outputs = self.weights.shape
 
         def table(points: Array) -> Array:
-            flat = basis.table(points.swapaxes(0, 1).reshape(nodes * rows, -1))
-            return flat.reshape(-1, nodes, rows).swapaxes(0, 1)
+            return basis.table(points.swapaxes(0, 1)).swapaxes(0, 1)
 
         design = total(self.weights.transpose(1, 2, 0)[:, :, None] * table(self.points)[:, None])
         if self.directions is None:
             return design
         along = total(jax.jvp(table, (self.points,), (self.directions,))[1])
-        return design + np.eye(outputs, 1)[:, :, None] * along[None]
+        return design + np.eye(len(design), 1)[:, :, None] * along[None]
 
 
 class Equations(NamedTuple):
