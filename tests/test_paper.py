@@ -12,6 +12,8 @@ import ipijax as ipi
 from benchmarks import numpy_baseline
 from ipijax import study
 from ipijax.__main__ import main
+from ipijax.arrays import Points
+from ipijax.fitters.rows import Rows
 
 from . import truth
 
@@ -53,8 +55,6 @@ def test_derivatives_of_an_evaluation_match_differences():
 
 @pytest.mark.parametrize("seamless", [False, True])
 def test_the_structured_gram_matrix_equals_the_plain_one(seamless):
-    from ipijax.fitters.rows import Rows
-
     generator = np.random.default_rng(0)
     basis = ipi.Gaussians((5, 4), seamless=seamless).place(PENDULUM.states)
     grid = np.linspace(-np.pi, np.pi, 6), np.linspace(-6, 6, 7)
@@ -70,6 +70,9 @@ def test_the_structured_gram_matrix_equals_the_plain_one(seamless):
         )
         np.testing.assert_allclose(gram.reshape(len(design), -1), design @ design.T, atol=1e-11)
         np.testing.assert_allclose(moment, design @ rows.target, atol=1e-11)
+    critic = generator.normal(size=(basis.count, 5))
+    on_grid = jax.jit(lambda critic: basis.at(critic, Points(starts[::30], grid)))(critic)
+    np.testing.assert_allclose(on_grid, features[::30, 0] @ critic, atol=1e-11)
 
 
 def test_rud_follows_algorithm_d1():

@@ -33,7 +33,9 @@ def test_fast_paths_equal_the_features_and_are_periodic(basis):
         turned = x + np.array([0, 0, 14.0])
         return plain, (basis.combine(weights, turned), basis.slope(weights, turned))
 
-    for plain, fast in zip(*jax.jit(jax.vmap(both, (None, 0)))(weights, x), strict=True):
+    table, features = truth.jit(lambda x: (basis.table(x), jax.vmap(basis.features)(x)))(x)
+    np.testing.assert_allclose(table, features.T, atol=1e-12)
+    for plain, fast in zip(*truth.jit(jax.vmap(both, (None, 0)))(weights, x), strict=True):
         np.testing.assert_allclose(fast, plain, atol=1e-9)
 
 
