@@ -124,7 +124,7 @@ def follow(
     )
     states = jnp.tile(starts, (len(times), 1, 1))
     live = jnp.zeros((len(times), count), bool).at[0].set(True)
-    loop = (first, states, live, *map(jnp.array, (0, 0, _LEASH, _STEPS_TO_SETTLE)))
+    loop: Any = (first, states, live, *map(jnp.array, (0, 0, _LEASH, _STEPS_TO_SETTLE)))
     paths, states, live, reached, *_ = jax.lax.while_loop(unfinished, advance, loop)
 
     returns = paths.y[:, n]
