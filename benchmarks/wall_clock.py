@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 import ipijax as ipi
 from ipijax.core import evaluation
 from ipijax.problem.plant import trace_problem
+from ipijax.sources.base import Request
 
 from . import numpy_baseline
 from .measure import RESULTS, fastest, isolated, once, peak_megabytes, publish
@@ -51,8 +52,12 @@ def stages(plant: Any, method: ipi.Method, policy: Any) -> dict[str, float]:
         asked = evaluation.equations(plant, method, policy, rows)
         return method.plan.fitter.fit(method.basis, asked, method.blank(plant).critic, 0.0)
 
-    windows = stage("windows_once", evaluation.behaviour_windows, plant, method)
-    rows = stage("rows", evaluation.bellman_rows, plant, method, policy, windows)
+    def supply(plant: Any, method: ipi.Method, policy: Any, windows: Any) -> Any:
+        return source.supply(plant, method, windows, Request(policy, None, 0, False)).rows
+
+    source = method.plan.source
+    windows = stage("windows_once", lambda *inputs: source.prepare(*inputs), plant, method)
+    rows = stage("rows", supply, plant, method, policy, windows)
     critic = stage("fit", fit, plant, method, policy, rows)
     stage(
         "improve",

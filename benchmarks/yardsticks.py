@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import ipijax as ipi
+from ipijax.flow.solvers import march
 from ipijax.problem.plant import trace_problem
-from ipijax.windows.solvers import march
 
 Policy = Callable[[Any], Any]
 
@@ -100,40 +100,53 @@ def on_grid(problem: ipi.Problem, domain: ipi.Box, size: int, step: float) -> Ca
     return solved
 
 
+Model = Callable[[Any, Any], tuple[Any, Any]]
+
+
 def optimised(
-    model: Callable[[Any, Any], tuple[Any, Any]], problem: ipi.Problem, times: np.ndarray
+    model: Model,
+    problem: ipi.Problem,
+    times: np.ndarray,
+    rests: bool = False,
+    smoothed: Model | None = None,
 ) -> Callable[[np.ndarray, np.ndarray], float]:
     """CasADi and IPOPT: the best return near a guess, by multiple shooting with linear actions.
 
     Args:
         model: The dynamics and the reward in CasADi's symbols.
+        rests: Whether the path must end in a steady state, whose reward then goes on for ever.
+        smoothed: The model with its reward's kinks rounded, to optimise on but not to score with.
     """
     plant, count = trace_problem(problem), len(times)
     n, m, rate = plant.states.size, plant.actions.size, float(plant.discount_rate)
     x, ends, span = casadi.SX.sym("x", n), casadi.SX.sym("u", m, 2), casadi.SX.sym("t", 2)
-    h = span[1] - span[0]
+    h, z = span[1] - span[0], casadi.MX.sym("z", n + m, count)
 
-    def field(share: float, y: Any) -> Any:
-        slope, reward = model(y[:n], (1 - share) * ends[:, 0] + share * ends[:, 1])
-        return h * casadi.vertcat(slope, casadi.exp(-rate * (span[0] + share * h)) * reward)
+    def transcribed(model: Model) -> dict[str, Any]:
+        def field(share: float, y: Any) -> Any:
+            slope, reward = model(y[:n], (1 - share) * ends[:, 0] + share * ends[:, 1])
+            return h * casadi.vertcat(slope, casadi.exp(-rate * (span[0] + share * h)) * reward)
 
-    y = casadi.vertcat(x, 0)
-    for share in (0, 0.5):
-        k1 = field(share, y)
-        k2 = field(share + 0.25, y + k1 / 4)
-        k3 = field(share + 0.25, y + k2 / 4)
-        y += (k1 + 2 * k2 + 2 * k3 + field(share + 0.5, y + k3 / 2)) / 12
-    shoot = casadi.Function("shoot", [x, ends[:, 0], ends[:, 1], span], [y]).map(count - 1)
+        y = casadi.vertcat(x, 0)
+        for share in (0, 0.5):
+            k1 = field(share, y)
+            k2 = field(share + 0.25, y + k1 / 4)
+            k3 = field(share + 0.25, y + k2 / 4)
+            y += (k1 + 2 * k2 + 2 * k3 + field(share + 0.5, y + k3 / 2)) / 12
+        shoot = casadi.Function("shoot", [x, ends[:, 0], ends[:, 1], span], [y]).map(count - 1)
+        shots = shoot(z[:n, :-1], z[n:, :-1], z[n:, 1:], np.c_[times[:-1], times[1:]].T)
+        cost, gaps = -casadi.sum2(shots[n, :]), casadi.vec(shots[:n, :] - z[:n, 1:])
+        if rests:
+            last = casadi.Function("last", [x, ends[:, 0]], model(x, ends[:, 0]))
+            slope, reward = last(z[:n, -1], z[n:, -1])
+            cost -= reward * (np.exp(-rate * times[-1]) / rate if rate else 0)
+            gaps = casadi.vertcat(gaps, slope)
+        return {"x": casadi.vec(z), "f": cost, "g": gaps}
 
-    z = casadi.MX.sym("z", n + m, count)
-    shots = shoot(z[:n, :-1], z[n:, :-1], z[n:, 1:], np.c_[times[:-1], times[1:]].T)
-    program = {
-        "x": casadi.vec(z),
-        "f": -casadi.sum2(shots[n, :]),
-        "g": casadi.vec(shots[:n, :] - z[:n, 1:]),
-    }
-    quiet = {"print_time": False, "ipopt": {"print_level": 0, "sb": "yes", "max_iter": 100}}
-    solver = casadi.nlpsol("solver", "ipopt", program, quiet)
+    ipopt = {"print_level": 0, "sb": "yes", "max_iter": 100}
+    quiet = {"print_time": False, "show_eval_warnings": False, "ipopt": ipopt}
+    solver = casadi.nlpsol("solver", "ipopt", transcribed(smoothed or model), quiet)
+    cost = casadi.Function("cost", [z], [transcribed(model)["f"]])
 
     def best(states: np.ndarray, actions: np.ndarray) -> float:
         low, high = (
@@ -144,6 +157,6 @@ def optimised(
         found = solver(
             x0=np.c_[states, actions].ravel(), lbx=low.ravel(), ubx=high.ravel(), lbg=0, ubg=0
         )
-        return -float(found["f"]) if solver.stats()["success"] else np.nan
+        return -float(cost(found["x"].reshape(z.shape))) if solver.stats()["success"] else np.nan
 
     return best

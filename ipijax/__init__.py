@@ -1,7 +1,8 @@
 """Optimal feedback control in continuous time, by Lee and Sutton's integral policy iterations."""
 
 from . import paper, plot, systems
-from .bases import Basis, Features, Gaussians, Network, Polynomials, Splines
+from .baselines import LQR, lqr, regret
+from .bases import Basis, Features, Gaussians, Grid, Network, Polynomials, Splines
 from .compare import compare
 from .files.export import export_policy
 from .files.read_log import read_log
@@ -27,6 +28,7 @@ __all__ = [
     "IEPI",
     "IPI",
     "IQPI",
+    "LQR",
     "Basis",
     "Box",
     "Code",
@@ -36,6 +38,7 @@ __all__ = [
     "Evaluation",
     "Features",
     "Gaussians",
+    "Grid",
     "Held",
     "Method",
     "Network",
@@ -54,10 +57,12 @@ __all__ = [
     "evaluate",
     "export_policy",
     "load",
+    "lqr",
     "lqr_problem",
     "paper",
     "plot",
     "read_log",
+    "regret",
     "rollout",
     "save",
     "sensitivity",

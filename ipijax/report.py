@@ -15,10 +15,15 @@ def report(answer: "Answer") -> str:
         f"tolerance {float(answer.tolerance):g}" if answer.tolerance < np.inf else "no tolerance"
     )
     rounds = f", {int(answer.iterations)} rounds" if hasattr(answer, "iterations") else ""
+    used = f"{method.name} with {method.basis}{rounds}"
+    if method.plan.stand_in:
+        used = f"the {method.plan.stand_in}, which earned more than {used}"
+    if method.plan.horizon:
+        used += f"; the value looks ahead for {float(method.plan.horizon.duration):.3g}"
     lines = [
         ("error", f"{float(answer.error):.2g} of the value's range, rms over the box ({limit})"),
         *verdict.lines(method.plan.domain),
-        ("method", f"{method.name} with {method.basis}{rounds}"),
+        ("method", used),
         ("windows", method.plan.describe(method.window)),
     ]
     outcome = "success" if answer.success else f"FAILED, {answer.result}"

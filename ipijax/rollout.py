@@ -12,11 +12,11 @@ from jax import Array
 from .arrays import opaque
 from .checks import as_count, as_floats, is_traced, require_positive
 from .compiler import compiled_with
+from .flow.solvers import Rodas3
 from .methods.base import Policy
 from .problem.plant import Plant, trace_policy, trace_problem
 from .problem.problem import Problem
 from .verdict.result import SolveError
-from .windows.solvers import Rodas3
 
 _MOST_STEPS = 16**4
 

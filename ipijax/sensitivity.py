@@ -15,13 +15,13 @@ from jax.flatten_util import ravel_pytree
 from . import plot
 from .arrays import scatter
 from .checks import as_floats
+from .core.attempt import bench_of
+from .flow.paths import SEGMENT_ENDS
 from .methods import Method
 from .problem.plant import trace_policy, trace_problem
 from .problem.problem import Problem, numbers_as_arrays
 from .rollout import rollout
 from .solve import evaluate, solve
-from .verdict.judge import closed_loop
-from .verdict.paths import SEGMENT_ENDS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +83,7 @@ def sensitivity(
 
     nominal = answer(problem, method)
     acting = nominal.policy if policy is None else policy
-    live = closed_loop(plant, nominal.method, trace_policy(acting, plant)).weights.any(axis=1)
+    live = bench_of(plant, nominal.method).follow(trace_policy(acting, plant)).weights.any(axis=1)
     duration = float(nominal.method.time_scale) * SEGMENT_ENDS[int(live.sum()) - 1]
 
     def simulated(flat: Array) -> Array:

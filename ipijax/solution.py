@@ -88,7 +88,7 @@ class Answer(eqx.Module):
 
     @property
     def success(self) -> Array:
-        """Whether the policy is admissible and ``error`` is within the tolerance."""
+        """Whether the policy is admissible and near the best, and the value true."""
         return self.verdict.code == Code.SUCCESS
 
     @property
@@ -128,6 +128,14 @@ class Solution(Answer):
     iterations: Array
     history: History
     settled: Array
+
+    @property
+    def regret(self) -> Array:
+        """What rivals gain over the policy, as a share of the mean cost above the best.
+
+        It is NaN for a recipe and for an answer from logs, where no rival is run.
+        """
+        return getattr(self.verdict, "regret", self.error * np.nan)
 
     __repr__ = Answer.__repr__
 

@@ -12,28 +12,25 @@ from jax import Array
 from jax.sharding import Mesh
 
 from . import logs
-from .automatic.planning import planned
-from .automatic.search import Search
-from .automatic.survey import Survey, survey
 from .checks import as_count, as_floats, constant, is_traced, is_transformed, require_positive
-from .core.attempt import Attempt, attempt_evaluation, attempt_solve
+from .core.attempt import Attempt, Task, reported_value, single_attempt
 from .core.derivatives import differentiable_if
 from .core.rounds import opening_inertia
 from .function import StateFunction
 from .methods import IPI, Method
 from .methods.action_dependent import OverActions
-from .methods.base import Policy
-from .problem.box import Box
 from .problem.plant import Plant, trace_policy, trace_problem
 from .problem.problem import Problem
-from .progress import progress_bar
-from .report import numbers
+from .problem.regulator import find_regulator
+from .progress import Progress
+from .search.driver import Search
+from .search.planning import planned
+from .search.survey import Survey, survey
 from .solution import Answer, Evaluation, History, Solution
-from .verdict.faults import inspect
+from .verdict.faults import refuse_faults
 from .verdict.result import MESSAGES, Code, SolveError
 
-# Past three states no grid is affordable, and the kinks of a value cannot be resolved as finely.
-_TOLERANCE, _TOLERANCE_PAST_THREE_STATES = 0.01, 0.03
+_TOLERANCE = 0.01
 
 _A = TypeVar("_A", bound=Answer)
 
@@ -49,6 +46,7 @@ def solve(
     throw: bool = True,
     budget: float = 1.0,
     mesh: Mesh | None = None,
+    time_limit: float | None = None,
 ) -> Solution:
     """Find the policy that maximises ∫ exp(−discount_rate·t) R dt from every state of the box.
 
@@ -56,32 +54,38 @@ def solve(
         problem: What to solve.
         method: `IPI` (the default with a model), `IAPI`, `IQPI`, `IEPI` or `ICPI`. Under ``jit``,
             ``grad`` or ``vmap``, pass ``solution.method`` from an ordinary call.
-        initial_policy: ``initial_policy(x)``; by default the feasible action nearest zero. It need
-            not be admissible, unless ``iterations`` is given.
+        initial_policy: ``initial_policy(x)``; by default LQR, or with ``iterations``, a recipe or
+            logs the feasible action nearest zero. Only ``iterations`` needs it to be admissible.
         data: A list of `Episode` to learn from in place of a model.
         iterations: Make exactly this many rounds from the initial policy.
-        tolerance: The greatest ``error`` that counts as a success. By default 0.01, or 0.03 past
-            three states; a recipe (``iterations`` or `ipijax.paper.method`) has none.
+        tolerance: The greatest ``error`` that counts as a success. By default 0.01; a recipe
+            (``iterations`` or `ipijax.paper.method`) has none. Above 0.03 it also allows that
+            much ``regret``.
         throw: Whether a failure raises `SolveError`, or returns with ``success`` false.
         budget: Multiplies the size of the largest basis that refinement may try.
         mesh: Devices, on one host or several, to divide the windows among.
+        time_limit: Seconds, after which the best answer so far is judged and returned. The round
+            in hand and the judging are finished first.
     """
     rounds = None if iterations is None else as_count(iterations, "iterations")
     require_positive(budget, "budget")
     plant, method = _prepare(problem, method, data, mesh)
-    initial = trace_policy(initial_policy, plant)
-    limit = _tolerance(
-        tolerance, np.inf if method.recipe or rounds else _default_tolerance(plant, data)
-    )
-    with progress_bar(method.name, rounds) as bar:
-
-        def run(method: Method) -> Attempt:
-            return attempt_solve(plant, method, initial, limit, rounds, bar.update)
-
+    require_positive(time_limit, "time_limit")
+    # A search starts from LQR; plain rounds start where the paper's do.
+    searching = data is None and rounds is None and not method.recipe
+    initial = None if searching and initial_policy is None else trace_policy(initial_policy, plant)
+    limit = _tolerance(tolerance, np.inf if method.recipe or rounds else _default_tolerance(data))
+    if time_limit is not None and is_transformed(constant((plant, method, initial, limit))):
+        raise ValueError("time_limit cannot be kept under jit or vmap. Leave it out there.")
+    with Progress(method.name, rounds, time_limit) as progress:
         if data is None:
-            attempt = _answer(plant, method, initial, limit, budget, run, rounds, bar.update)
+            task = Task(plant, initial, limit, rounds, progress.round)
+            attempt = _answer(task, method, budget, progress)
         else:
-            attempt = logs.learn(plant, method, initial, data, limit, budget, rounds, bar.update)
+            assert initial is not None
+            attempt = logs.learn(
+                plant, method, initial, data, limit, budget, rounds, progress.round
+            )
     return _checked(_solution(plant, attempt, limit, rounds), throw)
 
 
@@ -105,21 +109,20 @@ def evaluate(
     require_positive(budget, "budget")
     plant, method = _prepare(problem, method, data, mesh)
     traced = trace_policy(policy, plant)
-    limit = _tolerance(tolerance, np.inf if method.recipe else _default_tolerance(plant, data))
-
-    def run(method: Method) -> Attempt:
-        return attempt_evaluation(plant, method, traced, limit)
-
-    if data is None:
-        attempt = _answer(plant, method, traced, limit, budget, run, 0, lambda: None)
-    else:
-        attempt = logs.learn(plant, method, traced, data, limit, budget, 0, lambda: None)
+    limit = _tolerance(tolerance, np.inf if method.recipe else _default_tolerance(data))
+    with Progress(method.name, None) as progress:
+        if data is None:
+            attempt = _answer(
+                Task(plant, traced, limit, 0, progress.round), method, budget, progress
+            )
+        else:
+            attempt = logs.learn(plant, method, traced, data, limit, budget, 0, progress.round)
     n, m, valid = plant.states.size, plant.actions.size, attempt.verdict.code == Code.SUCCESS
     functions = {
         name: StateFunction(_guarded(valid, f), n, m if isinstance(f, OverActions) else None)
         for name, f in attempt.method.extras(attempt.critic).items()
     }
-    value = StateFunction(_guarded(valid, attempt.value), n)
+    value = StateFunction(_guarded(valid, reported_value(plant, attempt)), n)
     return _checked(
         Evaluation(value, attempt.method, attempt.verdict, limit, plant.states, functions), throw
     )
@@ -152,10 +155,8 @@ def _prepare(
     return plant, dataclasses.replace(method, mesh=mesh).bind(plant)
 
 
-def _default_tolerance(plant: Plant, data: Any) -> float:
-    if data is not None:
-        return logs.DEFAULT_TOLERANCE
-    return _TOLERANCE if plant.states.size <= 3 else _TOLERANCE_PAST_THREE_STATES
+def _default_tolerance(data: Any) -> float:
+    return _TOLERANCE if data is None else logs.DEFAULT_TOLERANCE
 
 
 def _tolerance(tolerance: float | None, default: float) -> Any:
@@ -167,49 +168,47 @@ def _tolerance(tolerance: float | None, default: float) -> Any:
     return limit
 
 
-def _answer(
-    plant: Plant,
-    method: Method,
-    policy: Policy,
-    tolerance: Any,
-    budget: float,
-    run: Callable[[Method], Attempt],
-    rounds: int | None,
-    report: Callable[[], Any],
-) -> Attempt:
-    """Plan the method as far as is needed, and run it. ``rounds`` is 0 for an evaluation."""
-    transformed = is_transformed((plant, method, policy, tolerance))
-    if method.plan is not None:
+def _answer(task: Task, method: Method, budget: float, progress: Progress) -> Attempt:
+    """Plan the method as far as is needed, and run it."""
+    plant, rounds, plan = task.plant, task.rounds, method.plan
+    transformed = is_transformed((plant, method, task.policy, task.tolerance))
+    regulate = rounds != 0 and not method.recipe
+    if plan is not None:
         if not transformed:
-            _refuse_faults(plant, method, method.plan.usual)
-        return run(method)
-    if transformed:
-        if method.basis is None:
-            raise ValueError(
-                "Choosing a basis needs concrete numbers, which jit, grad and vmap hide. Solve "
-                "once outside the transform and pass solution.method, or give the method a basis."
-            )
-        method = planned(plant, method, survey(plant), plant.states)
-        plain = method.recipe or method.plan.fitter.scheduled
-        return run(
-            method if plain else method.with_plan(inertia=opening_inertia(method.time_scale))
+            refuse_faults(plant, plan.usual, method.needs_affine)
+        regulator = find_regulator(*constant((plant, plan.goal, plan.units))) if regulate else None
+        return single_attempt(task._replace(regulator=regulator), method)
+    if transformed and method.basis is None:
+        raise ValueError(
+            "Choosing a basis needs concrete numbers, which jit, grad and vmap hide. Solve "
+            "once outside the transform and pass solution.method, or give the method a basis."
         )
+    scales: Survey = (
+        survey(plant, regulate) if transformed else jax.device_get(survey(plant, regulate))
+    )
+    task = task._replace(regulator=scales.regulator)
+    if not transformed:
+        refuse_faults(plant, scales.usual, method.needs_affine)
+    if transformed or method.recipe or (rounds and method.basis is not None):
+        method = planned(plant, method, scales, plant.states)
+        if transformed and not (method.recipe or method.plan.fitter.scheduled):
+            method = method.with_plan(inertia=opening_inertia(method.time_scale))
+        return single_attempt(task, method)
 
-    scales: Survey = jax.device_get(survey(plant))
-    _refuse_faults(plant, method, scales.usual)
-    if method.recipe or (rounds and method.basis is not None):
-        return run(planned(plant, method, scales, plant.states))
-    aim = float(tolerance) if tolerance < np.inf else _default_tolerance(plant, None)
-    found = Search(plant, method, scales, policy, rounds != 0, aim, budget, report).run()
-    return found if aim == tolerance and not rounds else run(found.method)
+    progress.stage(scales.describe())
+    aim = task.tolerance if task.tolerance < np.inf else np.array(_TOLERANCE)
+    converging = task._replace(tolerance=aim, rounds=0 if rounds == 0 else None)
+    found = Search(converging, method, scales, budget, progress).run(rounds is None)
+    if rounds:
+        return single_attempt(task, found.method.with_plan(horizon=None, stand_in=None))
+    return found if aim == task.tolerance else _without_limits(found)
 
 
-def _refuse_faults(plant: Plant, method: Method, usual: Box) -> None:
-    code, x, u = jax.device_get(inspect(plant, usual, method.needs_affine))
-    if code != Code.SUCCESS:
-        located = code in (Code.DYNAMICS_NOT_FINITE, Code.REWARD_NOT_FINITE)
-        place = f" One such point is x = {numbers(x)}, u = {numbers(u)}." if located else ""
-        raise ValueError(MESSAGES[Code(int(code))] + place)
+def _without_limits(found: Attempt) -> Attempt:
+    """The attempt as judged with no tolerance, under which any admissible policy passes."""
+    passes = found.verdict.code in (Code.INACCURATE, Code.SUBOPTIMAL, Code.WRONG_REST)
+    code = np.array(int(Code.SUCCESS)) if passes else found.verdict.code
+    return found._replace(verdict=dataclasses.replace(found.verdict, code=code))
 
 
 def _guarded(valid: Array, tree: Any) -> Any:
@@ -230,7 +229,7 @@ def _solution(plant: Plant, attempt: Attempt, tolerance: Any, rounds: int | None
         start = constant(run.weights)
         method = method.with_plan(start=start, fitter=fitter, inertia=inertia, decay=np.array(0.5))
     return Solution(
-        value=StateFunction(_guarded(valid, attempt.value), n),
+        value=StateFunction(_guarded(valid, reported_value(plant, attempt)), n),
         method=method,
         verdict=attempt.verdict,
         tolerance=tolerance,

@@ -30,6 +30,7 @@ def test_known_optima(known, method, bound):
     assert truth.regret(known, solution) < bound / 10
 
 
+@pytest.mark.slow
 def test_a_switching_policy_on_which_plain_collocation_wanders():
     problem = truth.scalar(lambda x, u, a: u, lambda x, u, a: -x @ x - abs(u[0]), 2.0, 1.0, 0.5)
     solution = ipi.solve(problem, ipi.IPI(basis=ipi.Splines(256)))
@@ -39,6 +40,7 @@ def test_a_switching_policy_on_which_plain_collocation_wanders():
     np.testing.assert_allclose(solution.policy([[-1.0], [0.1], [1.0]]), [[1], [0], [-1]], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_ramsey_and_its_slope_in_the_discount_rate():
     known = truth.ramsey()
     solution = ipi.solve(
@@ -114,7 +116,7 @@ def test_an_unstable_optimum_is_returned_and_said_to_be():
             None,
             "UNBOUNDED",
         ),
-        (truth.non_affine().problem, 2, "INACCURATE"),
+        (truth.non_affine().problem, 2, "SUBOPTIMAL"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -122,6 +124,12 @@ def test_failures_name_their_cause(problem, degree, code):
     solution = ipi.solve(problem, ipi.IPI(basis=degree and ipi.Polynomials(degree)), throw=False)
     assert not solution.success and solution.result.name == code
     assert solution.result.message in str(solution)
+
+
+def test_a_value_that_the_basis_cannot_hold_is_inaccurate():
+    poor = ipi.IPI(basis=ipi.Polynomials(2))
+    evaluation = ipi.evaluate(truth.non_affine().problem, lambda x: -x / 4, poor, throw=False)
+    assert evaluation.result == ipi.Code.INACCURATE
 
 
 def test_an_undiscounted_value_is_zero_where_the_loop_ends_even_without_a_smooth_goal():

@@ -11,6 +11,7 @@ import pytest
 
 
 @pytest.mark.parametrize("processes", [1, 2], ids=["four devices", "two processes"])
+@pytest.mark.slow
 def test_uneven_batches_over_a_mesh(processes):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

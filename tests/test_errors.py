@@ -81,6 +81,6 @@ def test_progress_shows_in_a_terminal_only(terminal, monkeypatch):
     monkeypatch.setattr(sys, "stderr", stream)
     monkeypatch.setattr(progress, "DELAY", 0)
     monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
-    with progress.progress_bar("IPI", 3) as bar:
-        bar.update()
+    with progress.Progress("IPI", 3) as bar:
+        bar.round()
     assert ("IPI" in stream.getvalue()) == terminal

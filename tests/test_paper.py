@@ -40,6 +40,7 @@ def test_each_method_swings_up_and_evaluates_as_numpy_does(name):
         np.testing.assert_allclose(jax.jit(function)(many), function(many), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_derivatives_of_an_evaluation_match_differences():
     @jax.jit
     def value(p):

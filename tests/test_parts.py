@@ -9,9 +9,9 @@ from scipy import integrate, optimize
 
 import ipijax as ipi
 from ipijax.arrays import chunked_map
+from ipijax.flow.solvers import Tsitouras, march
 from ipijax.improvement.maximiser import Maximiser
 from ipijax.problem.expression import Expression
-from ipijax.windows.solvers import Tsitouras, march
 
 from . import truth
 

@@ -39,6 +39,7 @@ def test_an_off_policy_method_swings_up_with_no_settings(solution):
     assert np.mean(best - ours) < 0.17
 
 
+@pytest.mark.slow
 def test_the_slope_in_gravity_matches_simulation(solution):
     def value(g):
         return ipi.solve(ipi.systems.pendulum(g=g), solution.method).value(STATES)

@@ -3,8 +3,9 @@
 from .base import Basis
 from .features import Features
 from .gaussians import Gaussians
+from .grid import Grid
 from .network import Network
 from .polynomials import Polynomials
 from .splines import Splines
 
-__all__ = ["Basis", "Features", "Gaussians", "Network", "Polynomials", "Splines"]
+__all__ = ["Basis", "Features", "Gaussians", "Grid", "Network", "Polynomials", "Splines"]

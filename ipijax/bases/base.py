@@ -31,9 +31,13 @@ class Basis(eqx.Module):
     ridge: ClassVar[float] = 1e-12
     #: The relative tolerance to which closed loops are simulated when judging an answer.
     accuracy: ClassVar[float] = 1e-5
+    #: Whether the critic is linear in its weights.
+    linear: ClassVar[bool] = True
+    #: Whether it holds a quadratic exactly, and so beyond its domain too.
+    extrapolates: ClassVar[bool] = False
 
     def __str__(self) -> str:
-        settings = [getattr(self, f.name) for f in dataclasses.fields(self) if f.repr]
+        settings = [getattr(self, f.name) for f in dataclasses.fields(self) if f.repr] or [""]
         return f"{type(self).__name__}({getattr(settings[0], '__name__', settings[0])})"
 
     def place(self, domain: Box, for_actions: bool = False) -> Self:

@@ -29,6 +29,7 @@ class Features(Basis):
 
     ridge: ClassVar[float] = 1e-20
     accuracy: ClassVar[float] = 1e-8
+    extrapolates: ClassVar[bool] = True
 
     def place(self, domain: Box, for_actions: bool = False) -> Self:
         def features(x: Array, box: Box) -> Array:

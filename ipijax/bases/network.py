@@ -13,7 +13,8 @@ from ..checks import as_count
 from ..compiler import total
 from .base import Basis
 
-_SQUARED = 16
+SQUARED = 16
+_LEVEL = 2.0
 
 Layers = tuple[eqx.nn.Linear, ...]
 
@@ -33,6 +34,8 @@ class Network(Basis):
         scale: The typical size of the outputs.
         pin: If set, a goal and the value there. The first output is then that value less a sum
             of squares that vanish at the goal, so it peaks there as an optimal value does.
+        root: If set, a matrix L such that those squares start as the Riccati cost |L δx|². It is
+            levelled off far from the goal, where that cost overstates a limited or curved plant's.
     """
 
     width: int = eqx.field(static=True, default=64, converter=lambda n: as_count(n, "width"))
@@ -41,8 +44,10 @@ class Network(Basis):
     seed: int = eqx.field(static=True, default=0)
     scale: Any = eqx.field(default=None, kw_only=True, repr=False)
     pin: tuple[Any, Any] | None = eqx.field(default=None, kw_only=True, repr=False)
+    root: Any = eqx.field(default=None, kw_only=True, repr=False)
 
     accuracy: ClassVar[float] = 1e-4
+    linear: ClassVar[bool] = False
 
     @property
     def count(self) -> int:
@@ -57,7 +62,7 @@ class Network(Basis):
         raise TypeError("A Network is not linear in its weights, so least squares cannot fit it.")
 
     def initial(self, outputs: int) -> Layers:
-        squared = 0 if self.pin is None else _SQUARED
+        squared = 0 if self.pin is None else SQUARED
         sizes = [self._inputs, *[self.width] * self.depth, outputs + squared]
         keys = jax.random.split(jax.random.key(self.seed), self.depth + 1)
         *hidden, last = (
@@ -77,13 +82,22 @@ class Network(Basis):
         if self.pin is None:
             return self.scale * forward(x).astype(float)
         outputs = forward(x)
-        cost = total((outputs - forward(self.pin[0]))[-_SQUARED:] ** 2).astype(float)
+        terms = (outputs - forward(self.pin[0]))[-SQUARED:]
+        if self.root is not None:
+            linear = self.root @ self._from_goal(x) / jnp.sqrt(self.scale)
+            terms += (_LEVEL * jnp.tanh(linear / _LEVEL)).astype(terms.dtype)
+        cost = total(terms**2).astype(float)
         return jnp.append(
-            self.pin[1] - self.scale * cost, self.scale * outputs[1:-_SQUARED].astype(float)
+            self.pin[1] - self.scale * cost, self.scale * outputs[1:-SQUARED].astype(float)
         )
 
     def as_actor(self, reach: Array) -> Self:
-        return dataclasses.replace(self, scale=reach, pin=None)
+        return dataclasses.replace(self, scale=reach, pin=None, root=None)
+
+    def _from_goal(self, x: Array) -> Array:
+        assert self.pin is not None
+        offset, turn = x - self.pin[0], self.domain.radius / np.pi
+        return jnp.where(np.array(self.domain.periodic), turn * jnp.sin(offset / turn), offset)
 
     def _embed(self, x: Array) -> Array:
         z, periodic = self.domain.normalise(x), np.array(self.domain.periodic)

@@ -31,6 +31,7 @@ class Polynomials(Basis):
 
     ridge: ClassVar[float] = 1e-22
     accuracy: ClassVar[float] = 1e-8
+    extrapolates: ClassVar[bool] = True
 
     @property
     def count(self) -> int:

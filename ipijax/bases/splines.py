@@ -58,7 +58,7 @@ class Splines(Basis):
         return total(values[:, None] * weights[index])
 
     def slope(self, weights: Any, x: Array) -> Array:
-        index, values, slopes = self._local(self.inside(x))
+        index, values, slopes = self._local(self.domain.nearest(x))
         near = weights[:, 0][index]
         partials = [kron([*values[:k], slopes[k], *values[k + 1 :]]) for k in range(len(values))]
         return jnp.stack([total(partial * near) for partial in partials])
@@ -67,12 +67,6 @@ class Splines(Basis):
         """The indices and values of the 4ⁿ features that are not zero at x."""
         index, values, _ = self._local(x)
         return index, kron(values)
-
-    def inside(self, x: Array) -> Array:
-        """The nearest point of the domain."""
-        return jnp.where(
-            np.array(self.domain.periodic), x, clip(x, self.domain.low, self.domain.high)
-        )
 
     def project(self, function: Callable[[Array], Array], points: Array) -> Array:
         return self.interpolate(function(lattice(self.knots)))

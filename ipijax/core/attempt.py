@@ -3,92 +3,173 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from ..checks import constant, is_traced, is_transformed
-from ..improvement.policies import Either
+from ..flow.paths import Paths
+from ..improvement.regulated import regulated, unregulated
 from ..methods.base import Method, Policy
+from ..problem.box import Box
 from ..problem.goal import find_goal
 from ..problem.plant import Plant
-from ..verdict.judge import ROUGH, Verdict, closed_loop, judge
-from .derivatives import SimulatedSlopes
-from .evaluation import behaviour_windows, fit_critic
+from ..problem.regulator import Regulator
+from ..verdict.bench import ROUGH, Bench
+from ..verdict.judge import judge, with_contest
+from ..verdict.rivals import contest
+from .evaluation import fit_critic
 from .loop import Run, iterate
 from .rounds import acting_policy
+from .values import Confined, LookingAhead, SimulatedSlopes, Value
+
+
+class Task(NamedTuple):
+    """What the attempts of one call share.
+
+    Attributes:
+        policy: The user's initial policy, or the one to evaluate.
+        rounds: How many to make: ``None`` to converge, 0 to evaluate the policy.
+        report: Called after each round. It returns true when time is up.
+        regulator: LQR at the goal, unless the call evaluates or follows a recipe.
+    """
+
+    plant: Plant
+    policy: Policy | None
+    tolerance: Any
+    rounds: int | None
+    report: Callable[[], Any]
+    regulator: Regulator | None = None
 
 
 class Attempt(NamedTuple):
-    """A value and a policy with their verdict. ``run`` is ``None`` for an evaluation."""
+    """A fitted value and a policy with their verdict.
+
+    ``run`` is ``None`` for an evaluation, and ``paths`` for an answer from logs.
+    """
 
     method: Method
     initial: Policy
     critic: Any
-    value: Callable[[Array], Array]
-    policy: Policy
-    verdict: Verdict
+    value: Value
+    policy: Any
+    verdict: Any
     run: Run | None
+    paths: Any = None
 
 
-def attempt_solve(
-    plant: Plant,
-    method: Method,
-    initial: Policy,
-    tolerance: Any,
-    rounds: int | None = None,
-    report: Callable[[], Any] = lambda: None,
-) -> Attempt:
-    """Iterate for exactly ``rounds`` rounds, or to convergence."""
-    run = iterate(plant, _aimed(plant, method), initial, rounds, report)
-    policy = method.policy(run.weights, plant.seen_by(method.model_free))
-    evaluated = policy if rounds is None else acting_policy(plant, method, initial, run.evaluated)
-    if isinstance(evaluated, Either):
-        evaluated = evaluated.first if rounds == 1 else evaluated.second
-    value = method.value(run.critic, evaluated)
-    verdict = _judged(plant, method, value, policy, tolerance, True)
-    value = _differentiable(plant, method, value, policy)
-    return Attempt(method, initial, run.critic, value, policy, verdict, run)
-
-
-def attempt_evaluation(plant: Plant, method: Method, policy: Policy, tolerance: Any) -> Attempt:
-    """Evaluate the policy once."""
-    if method.plan.fitter.scheduled:  # Its rounds all evaluate the one policy.
-        critic = iterate(
-            plant, _aimed(plant, method), policy, None, lambda: None, frozen=True
-        ).critic
+def attempt(task: Task, method: Method, initial: Policy) -> Attempt:
+    """Iterate from the initial policy, or evaluate it."""
+    plant, rounds, aimed = task.plant, task.rounds, _aimed(task, method)
+    run, evaluated, policy = None, initial, initial
+    if rounds == 0 and method.plan.fitter.scheduled:  # Its rounds all evaluate the one policy.
+        critic = iterate(plant, aimed, initial, None, task.report, frozen=True).critic
+    elif rounds == 0:
+        prepared, blank = method.plan.source.prepare(plant, method), method.blank(plant).critic
+        critic = fit_critic(plant, aimed, initial, prepared, blank)
     else:
-        windows, blank = behaviour_windows(plant, method), method.blank(plant).critic
-        critic = fit_critic(plant, _aimed(plant, method), policy, windows, blank)
-    value = method.value(critic, policy)
-    verdict = _judged(plant, method, value, policy, tolerance, False)
-    value = _differentiable(plant, method, value, policy)
-    return Attempt(method, policy, critic, value, policy, verdict, None)
+        run = iterate(plant, aimed, initial, rounds, task.report)
+        critic = run.critic
+        evaluated = policy = method.policy(run.weights, plant.seen_by(method.model_free))
+        if rounds is not None:
+            acting = acting_policy(plant, method, initial, run.evaluated)
+            evaluated = acting.first if rounds == 1 else acting.second
+    if task.regulator is not None and rounds is None:
+        policy = regulated(policy, task.regulator, _region(plant, method), method.plan.handover)
+    elif task.regulator is not None:
+        policy = unregulated(policy, task.regulator)
+    value = method.value(critic, evaluated)
+    return judged(task, Attempt(method, initial, critic, value, policy, None, run))
 
 
-def _aimed(plant: Plant, method: Method) -> Method:
-    """The method with this plant's own goal, since it may have been planned for another."""
-    plan = method.plan
-    goal = find_goal(plant, plan.goal, plan.units, np.True_ & (plant.discount_rate == 0))
-    return method.with_plan(goal=goal)
+def bench_of(plant: Plant, method: Method) -> Bench:
+    return Bench.of(constant(plant), constant(method.plan), method.recipe)
 
 
-def _differentiable(plant: Plant, method: Method, value: Any, policy: Policy) -> Any:
-    if method.plan.fitter.scheduled and is_traced((plant, policy)):
-        return SimulatedSlopes(value, plant, policy, method.time_scale, method.plan.stiff)
-    return value
+def judged(task: Task, found: Attempt) -> Attempt:
+    """The attempt with a verdict on its value, from its paths if it has them already."""
+    method, bench = found.method, bench_of(task.plant, found.method)
+    inputs = constant((method.plan.domain, found.value, found.policy, task.tolerance))
+    domain, critic, policy, tolerance = inputs
+    value = constant(_looking_ahead(task.plant, found)) if method.plan.horizon else critic
 
+    def on(paths: Paths) -> Attempt:
+        fitted = found.run is not None and method.plan.stand_in is None
+        claims = value, critic, policy
+        verdict = judge(bench, domain, method.needs_affine, *claims, paths, tolerance, fitted)
+        return found._replace(verdict=verdict, paths=paths)
 
-def _judged(
-    plant: Plant, method: Method, value: Any, policy: Policy, tolerance: Any, optimal: bool
-) -> Verdict:
-    plant, method, value, policy, tolerance = constant((plant, method, value, policy, tolerance))
-
-    def at(accuracy: float) -> Verdict:
-        paths = closed_loop(plant, method, policy, accuracy)
-        return judge(plant, method, value, policy, paths, tolerance, optimal)
-
-    if method.basis.accuracy < ROUGH and not is_transformed((plant, method, policy, tolerance)):
-        rough = at(ROUGH)
-        if rough.error > 100 * ROUGH:  # Finer simulation would show nothing new.
+    if found.paths is not None:
+        return on(found.paths)
+    if method.basis.accuracy < ROUGH and not is_transformed((bench, inputs)):
+        rough = on(bench.follow(policy))
+        if rough.verdict.error > 100 * ROUGH:  # Finer simulation would show nothing new.
             return rough
-    return at(method.basis.accuracy)
+    return on(bench.follow(policy, accuracy=min(method.basis.accuracy, ROUGH)))
+
+
+def baselines(task: Task, found: Attempt) -> tuple[Paths, Paths | None]:
+    """The paths of clipped LQR, and those of the user's initial policy if there is one."""
+    bench, given = bench_of(task.plant, found.method), constant(task.policy)
+    return bench.follow(constant(found.policy).alone()), given and bench.follow(given)
+
+
+def contested(task: Task, found: Attempt, lqr_returns: Array, known: Array) -> Attempt:
+    """The attempt with its regret, given the best returns that other controllers have earned."""
+    bench, policy = bench_of(task.plant, found.method), constant(found.policy)
+    result = contest(bench, policy, found.paths, lqr_returns, known)
+    return found._replace(verdict=with_contest(found.verdict, result, constant(task.tolerance)))
+
+
+def single_attempt(task: Task, method: Method) -> Attempt:
+    """One attempt with its whole verdict, under any transform."""
+    initial = task.policy or task.regulator
+    assert initial is not None
+    found = attempt(task, method, initial)
+    if task.regulator is None:
+        return found
+    lqr, given = baselines(task, found)
+    return contested(task, found, lqr.returns, (given or lqr).returns)
+
+
+def reported_value(plant: Plant, found: Attempt) -> Value:
+    """The value that was judged, with true derivatives, and NaN where nothing was fitted."""
+    method, plan, value = found.method, found.method.plan, _looking_ahead(plant, found)
+    if found.paths is None:
+        return value
+    if (plan.fitter.scheduled or plan.horizon) and is_traced((plant, found.policy)):
+        loop = plant, found.policy, method.time_scale, plan.stiff, plan.fitter.switching
+        value = SimulatedSlopes(value, found.value, *loop)
+    # A quadratic is the true value of a linear loop everywhere.
+    exact = (
+        plant.linear_quadratic
+        and method.basis.extrapolates
+        and (found.run is not None or found.policy.function.formula.degree(0) <= 1)
+    )
+    return value if exact or method.recipe else Confined(value, _region(plant, method))
+
+
+def _looking_ahead(plant: Plant, found: Attempt) -> Value:
+    plan = found.method.plan
+    if plan.horizon is None:
+        return found.value
+    return LookingAhead(found.value, plant, found.policy, plan.horizon, plan.stiff)
+
+
+def _region(plant: Plant, method: Method) -> Box:
+    """The domain and the box together, since the method may have been planned for another box."""
+    box, domain = constant((plant.states, method.plan.domain))
+    xp: Any = jnp if is_traced((box, domain)) else np
+    return Box(xp.minimum(box.low, domain.low), xp.maximum(box.high, domain.high), box.periodic)
+
+
+def _aimed(task: Task, method: Method) -> Method:
+    """The method with this plant's own goal, since it may have been planned for another."""
+    plant, plan, regulator = task.plant, method.plan, task.regulator
+    if regulator is not None and not is_transformed((plant, method)):
+        steady = regulator.steady and (regulator.stationary or plant.discount_rate > 0)
+        return method.with_plan(
+            goal=regulator.goal if steady else plan.goal._replace(found=np.False_)
+        )
+    wanted = np.True_ & (plant.discount_rate == 0)
+    return method.with_plan(goal=find_goal(plant, plan.goal, plan.units, wanted))

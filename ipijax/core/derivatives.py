@@ -1,5 +1,6 @@
 """Derivatives of a fixed point, and the refusal of derivatives that would be wrong."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,11 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from ..problem.plant import Plant
-from ..windows.solvers import march
-
 _MOST_TERMS = 200
-_SIMULATED_STEPS = 2000
 
 
 def implicit(advance: Callable[[Any], Any], point: Any, settled: Array) -> Any:
@@ -54,48 +51,22 @@ def implicit(advance: Callable[[Any], Any], point: Any, settled: Array) -> Any:
     return unravel(root)
 
 
-class SimulatedSlopes(eqx.Module):
-    """A value whose derivatives in the problem's numbers are those of the simulated return.
-
-    It serves a critic that was trained by gradient descent, which cannot be differentiated.
-    """
-
-    value: Callable[[Array], Array]
-    plant: Plant
-    policy: Callable[[Array], Array]
-    time_scale: Array
-    stiff: bool = eqx.field(static=True)
-
-    def __call__(self, x: Array) -> Array:
-        return jax.lax.stop_gradient(self.value)(x) + _zero_with_slopes(
-            self, jax.lax.stop_gradient(x)
-        )
-
-    def simulated(self, x: Array) -> Array:
-        rate, value = self.plant.discount_rate, jax.lax.stop_gradient(self.value)
-        horizon = jax.lax.stop_gradient(1 / jnp.maximum(rate / 10, 1 / (200 * self.time_scale)))
-
-        def field(t: Array, y: Array) -> Array:
-            x, u = y[:-1], self.policy(y[:-1])
-            return jnp.append(
-                self.plant.dynamics(x, u), jnp.exp(-rate * t) * self.plant.reward(x, u)
-            )
-
-        end = march(
-            jax.checkpoint(field), jnp.append(x, 0.0), horizon, _SIMULATED_STEPS, self.stiff
-        )[-1]
-        return end[-1] + jnp.exp(-rate * horizon) * value(end[:-1])
+def first_order_only(function: Callable[[Any, Array], Array], source: Any, x: Array) -> Array:
+    """Zero, with the first derivative of ``function(source, x)`` in the source and NaN for more."""
+    return _zero_with_slopes(function, source, jax.lax.stop_gradient(x))
 
 
-@jax.custom_jvp
-def _zero_with_slopes(source: SimulatedSlopes, x: Array) -> Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _zero_with_slopes(function: Callable[[Any, Array], Array], source: Any, x: Array) -> Array:
     return jnp.zeros(())
 
 
 @_zero_with_slopes.defjvp
-def _zero_with_slopes_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    _, slope = jax.jvp(lambda source: source.simulated(primals[1]), primals[:1], tangents[:1])
-    return _zero_with_slopes(*primals), slope
+def _zero_with_slopes_jvp(function: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    source, x = primals
+    _, slope = jax.jvp(lambda s: function(s, x), (jax.lax.stop_gradient(source),), tangents[:1])
+    one = differentiable_if(jnp.array(False), tied_to(source, jnp.ones(())))
+    return _zero_with_slopes(function, *primals), slope * one
 
 
 def tied_to(source: Any, tree: Any) -> Any:

@@ -14,9 +14,8 @@ from ..checks import constant, is_transformed
 from ..methods.base import Method, Policy
 from ..methods.plan import Weights
 from ..problem.plant import Plant
-from ..windows.window import Window
 from .derivatives import implicit, tied_to
-from .evaluation import behaviour_windows, stretched
+from .evaluation import stretched
 from .rounds import State, finished, first_state, settled, step
 
 
@@ -54,7 +53,8 @@ def iterate(
 ) -> Run:
     """Make exactly ``rounds`` rounds, or iterate to convergence.
 
-    On concrete numbers ``report`` is called after each round. Under a transform, a run to
+    On concrete numbers ``report`` is called after each round, and ends a run to convergence by
+    returning true. Under a transform, a run to
     convergence records only its last round.
     """
     scheduled = method.plan.fitter.scheduled
@@ -64,7 +64,9 @@ def iterate(
         if rounds is not None or scheduled:
             return run
         state, method = state._replace(inertia=np.zeros(())), method.with_plan(start=None)
-        critic = _reported_critic(plant, method, initial, behaviour_windows(plant, method), state)
+        critic = _reported_critic(
+            plant, method, initial, method.plan.source.prepare(plant, method), state
+        )
         return run._replace(critic=critic, evaluated=state, differentiable=settled(state))
 
     if rounds is not None:
@@ -92,21 +94,22 @@ def _on_host(
     first = state = before = first_state(plant, method, rounds is not None, frozen)
     viscosity, budget = np.array(method.plan.fitter.viscosity), method
     plant, method, initial = jax.device_put((plant, method.with_plan(start=None), initial))
-    windows = behaviour_windows(plant, method)
+    prepared = method.plan.source.prepare(plant, method)
     trail = []
     while not (finished(budget, state) if rounds is None else state.rounds == rounds):
-        before, state = state, _to_host(step(plant, method, initial, windows, state, viscosity))
+        before, state = state, _to_host(step(plant, method, initial, prepared, state, viscosity))
         trail.append((state.weights, state.change))
-        report()
+        if report() and rounds is None:
+            break
     stacked, changes = jax.tree.map(lambda *leaves: np.stack(leaves), *trail)
     return _as_it_stands(method, first, before, state, stacked, changes), state
 
 
 def _reported_critic(
-    plant: Plant, method: Method, initial: Policy, windows: Window | None, state: State
+    plant: Plant, method: Method, initial: Policy, prepared: Any, state: State
 ) -> Any:
     """The critic of the final policy, by the round that is compiled already."""
-    return step(plant, stretched(method), initial, windows, state, np.zeros(())).weights.critic
+    return step(plant, stretched(method), initial, prepared, state, np.zeros(())).weights.critic
 
 
 def _as_it_stands(
@@ -128,7 +131,7 @@ def _to_host(state: State) -> State:
 def _unrolled(plant: Plant, method: Method, initial: Policy, rounds: int, frozen: bool) -> Run:
     """Exactly ``rounds`` rounds, as one differentiable program."""
     plant, method, initial = opaque((plant, method, initial))
-    advance = _round(plant, method, initial, behaviour_windows(plant, method))
+    advance = _round(plant, method, initial, method.plan.source.prepare(plant, method))
     first = jax.tree.map(jnp.asarray, first_state(plant, method, True, frozen))
 
     def record(pair: tuple[State, State], _: None) -> tuple[tuple[State, State], Any]:
@@ -145,31 +148,31 @@ def _converged(plant: Plant, method: Method, initial: Policy, frozen: bool) -> S
     plant, method, initial = opaque((plant, method, initial))
     return jax.lax.while_loop(
         lambda state: ~finished(method, state),
-        _round(plant, method, initial, behaviour_windows(plant, method)),
+        _round(plant, method, initial, method.plan.source.prepare(plant, method)),
         jax.tree.map(jnp.asarray, first_state(plant, method, False, frozen)),
     )
 
 
 def _round(
-    plant: Plant, method: Method, initial: Policy, windows: Window | None
+    plant: Plant, method: Method, initial: Policy, prepared: Any
 ) -> Callable[[State], State]:
     viscosity = jnp.array(method.plan.fitter.viscosity, float)
-    return lambda state: step(plant, method, initial, windows, state, viscosity)
+    return lambda state: step(plant, method, initial, prepared, state, viscosity)
 
 
 @jax.jit
 def _at_rest(plant: Plant, method: Method, initial: Policy, state: State) -> Run:
     """A converged state, with the derivatives of a fixed point."""
     plant, method, initial = opaque((plant, method, initial))
-    windows = behaviour_windows(plant, method)
-    advance = _round(plant, method, initial, windows)
+    prepared = method.plan.source.prepare(plant, method)
+    advance = _round(plant, method, initial, prepared)
     at_rest, state = settled(state), state._replace(inertia=jnp.zeros(()), fresh=jnp.array(False))
 
     def once_more(weights: Weights) -> Weights:
         return advance(state._replace(weights=weights)).weights
 
     state = state._replace(weights=implicit(once_more, state.weights, at_rest))
-    critic = _reported_critic(plant, method, initial, windows, state)
+    critic = _reported_critic(plant, method, initial, prepared, state)
     trail, changes = jax.tree.map(
         lambda leaf: leaf[None], (state.weights._replace(critic=critic), state.change)
     )

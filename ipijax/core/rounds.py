@@ -24,8 +24,8 @@ from ..improvement.policies import Either
 from ..methods.base import Method, Policy
 from ..methods.plan import Weights
 from ..problem.plant import Plant
-from ..windows.window import Window
-from .evaluation import behaviour_windows, bellman_rows, equations
+from ..sources.base import Request
+from .evaluation import equations
 
 _PATIENCE = 8
 _EXPLORATION = 0.5
@@ -92,7 +92,7 @@ def _resumed_values(plant: Plant, method: Method) -> Array:
     return chunked_map(method.value(start.critic, policy), method.plan.starts.states)
 
 
-def acting_policy(plant: Plant, method: Method, initial: Policy, state: State) -> Policy:
+def acting_policy(plant: Plant, method: Method, initial: Policy, state: State) -> Either:
     """The policy that the next round evaluates."""
     return Either(
         state.fresh, initial, method.policy(state.weights, plant.seen_by(method.model_free))
@@ -104,7 +104,7 @@ def step(
     plant: Plant,
     method: Method,
     initial: Policy,
-    windows: Window | None,
+    prepared: Any,
     state: State,
     viscosity: Any,
 ) -> State:
@@ -112,11 +112,10 @@ def step(
     plan, policy = method.plan, acting_policy(plant, method, initial, state)
     if (starts := plan.fitter.starts(state.progress)) is not None:
         method = _restarted(method, policy, starts)
-        windows = behaviour_windows(plant, method)
-    rows = bellman_rows(plant, method, policy, windows)
-    rows = _with_inertia(
-        rows, method, policy, state, method.window if windows is None else windows.t[:, -1]
-    )
+        prepared = plan.source.prepare(plant, method)
+    request = Request(policy, state.weights.critic, state.rounds, state.frozen)
+    supply = plan.source.supply(plant, method, prepared, request)
+    rows = _with_inertia(supply.rows, method, policy, state, supply.lengths)
     asked = equations(plant, method, policy, rows)
     critic, carried = plan.fitter.advance(
         method.basis, asked, state.weights.critic, viscosity, state.progress
@@ -130,6 +129,7 @@ def step(
     inertia = jnp.where(state.inertia * method.time_scale > 1e-6, kept * state.inertia, 0)
     gained = (move < 0.9 * state.least) | (state.inertia > 0)
     actor = state.weights.actor if plan.fitter.scheduled else None
+    actor = actor if supply.actions is None else supply.actions
     return State(
         weights=method.improve(critic, plant.seen_by(method.model_free), actor),
         progress=carried,

@@ -31,7 +31,7 @@ class LoadedSolution(eqx.Module):
 
     Attributes:
         policy, value: Functions of a state, or of states with any leading batch axes.
-        error, success: The verdict on the solution that was saved.
+        error, regret, success: The verdict on the solution that was saved.
         domain: The region on which it was fitted, with corners `low` and `high`.
         report: What printing it showed.
     """
@@ -39,6 +39,7 @@ class LoadedSolution(eqx.Module):
     policy: StateFunction
     value: StateFunction
     error: jax.Array
+    regret: jax.Array
     success: jax.Array
     domain: Domain
     report: str = eqx.field(static=True)
@@ -65,6 +66,7 @@ def save(path: str | os.PathLike[str], solution: Any, *, force: bool = False) ->
     require_success(solution, force)
     arrays = [np.array(float(solution.error)), *domain_of(solution)]
     header: dict[str, Any] = {"success": bool(solution.success), "report": str(solution)}
+    header["regret"] = _place(np.array(float(getattr(solution, "regret", np.nan))), arrays)
     for name in ("policy", "value"):
         program = capture(solution, name)
         header[name] = {
@@ -88,7 +90,9 @@ def load(path: str | os.PathLike[str]) -> LoadedSolution:
         header, arrays = container.unpack(*content)
         error, low, high = arrays[:3]
         success, report = header["success"], header["report"]
-        described = isinstance(success, bool) and isinstance(report, str) and error.ndim == 0
+        regret = arrays[integers([header["regret"]])[0]] if "regret" in header else np.array(np.nan)
+        described = isinstance(success, bool) and isinstance(report, str)
+        described &= error.ndim == regret.ndim == 0
         if not (described and low.ndim == 1 and low.shape == high.shape):
             raise ValueError("its verdict or its domain is malformed")
         policy = _program(header["policy"], arrays, low.size, rank=1)
@@ -99,6 +103,7 @@ def load(path: str | os.PathLike[str]) -> LoadedSolution:
         policy=StateFunction(Interpreter(policy), states=low.size),
         value=StateFunction(Interpreter(value), states=low.size),
         error=jnp.asarray(error),
+        regret=jnp.asarray(regret),
         success=jnp.asarray(success),
         domain=Domain(jnp.asarray(low), jnp.asarray(high)),
         report=report,

@@ -54,7 +54,7 @@ class Collocation(Fitter):
         here, there = jnp.where(blank, 1, rows.weights[:, 0, 0]), rows.weights[:, 1, 0]
         target = jnp.where(blank, start, rows.target)
         # Extrapolating to ends beyond the domain would make the system unstable.
-        index, values = jax.vmap(lambda x: basis.stencil(basis.inside(x)), out_axes=1)(
+        index, values = jax.vmap(lambda x: basis.stencil(basis.domain.nearest(x)), out_axes=1)(
             rows.points[:, 1]
         )
         goal_index, goal_values = basis.stencil(boundary.points[0, 0])
@@ -89,6 +89,7 @@ class MonotoneCollocation(Collocation):
 
     viscosity: ClassVar[float] = 1.0
     scheduled: ClassVar[bool] = True
+    switching: ClassVar[bool] = True
     rounds: ClassVar[int] = 40
 
     def long_window(self, basis: Splines) -> float:
@@ -105,7 +106,8 @@ class MonotoneCollocation(Collocation):
         def backed_up(row: Rows) -> Array:
             return (
                 row.target
-                - row.weights[1, 0] * basis.combine(previous, basis.inside(row.points[1]))[0]
+                - row.weights[1, 0]
+                * basis.combine(previous, basis.domain.nearest(row.points[1]))[0]
             )
 
         def better(new: Rows, old: Rows) -> Rows:

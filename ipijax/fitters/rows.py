@@ -97,6 +97,8 @@ class Fitter(eqx.Module):
     #: Whether a fit takes all of a fixed schedule of rounds. Such a fitter has no derivatives, so
     #: its windows may hold the action over each step.
     scheduled: ClassVar[bool] = False
+    #: Whether its policies may switch. A path then has no useful derivative, only a return does.
+    switching: ClassVar[bool] = False
 
     @abc.abstractmethod
     def fit(self, basis: Any, equations: Equations, previous: Any, viscosity: Array) -> Any:

@@ -13,6 +13,9 @@ from jax import Array
 
 _REFRESH = 64
 _MEMORY = 0.99
+# Adam's steps are of order one. Just after the eigenbases turn, a variance may be that of another
+# direction and next to zero, and the step would be as large as rounding happened to make it.
+_LONGEST = 3.0
 
 
 class _State(NamedTuple):
@@ -21,6 +24,11 @@ class _State(NamedTuple):
     variance: Any
     covariances: Any
     rotations: Any
+
+
+def _eigenbasis(covariance: Array) -> Array:
+    """In double precision, since entries near the least of single precision give NaN."""
+    return jnp.linalg.eigh(covariance.astype(float))[1].astype(covariance.dtype)
 
 
 def scale_by_soap() -> optax.GradientTransformation:
@@ -45,7 +53,7 @@ def scale_by_soap() -> optax.GradientTransformation:
         )
         rotations = jax.lax.cond(
             (count % _REFRESH == 0) | (count < 8),
-            lambda: jax.tree.map(lambda c: jnp.linalg.eigh(c)[1], covariances),
+            lambda: jax.tree.map(_eigenbasis, covariances),
             lambda: state.rotations,
         )
 
@@ -58,7 +66,9 @@ def scale_by_soap() -> optax.GradientTransformation:
         variance = optax.tree.update_moment(rotated(matrices), state.variance, _MEMORY, 2)
         unbiased = optax.tree.bias_correction(variance, _MEMORY, count)
         steps = [
-            (left @ (m / (jnp.sqrt(v) + 1e-15)) @ right.T).reshape(leaf.shape)
+            (left @ jnp.clip(m / (jnp.sqrt(v) + 1e-15), -_LONGEST, _LONGEST) @ right.T).reshape(
+                leaf.shape
+            )
             for m, v, (left, right), leaf in zip(
                 rotated(momentum), unbiased, rotations, leaves, strict=True
             )

@@ -64,13 +64,6 @@ class Maximiser(eqx.Module):
             return self._feasible(penalty.best(slope))
         return self(lambda u: slope @ u - penalty(u), 2)
 
-    def rivals(self, objective: Objective, u: Array) -> Array:
-        """Actions among which one nearly maximises the objective: Newton steps from u, and more."""
-        steps = _STEP_LENGTHS[:, None] * self._direction(objective, u)[None, :]
-        return jnp.vstack(
-            [jax.vmap(lambda step: self._feasible(u + step))(steps), self._candidates()]
-        )
-
     def _candidates(self) -> Array:
         """Actions across the usual range, at the corners, at zero and far out along each axis."""
         m = self.limits.size

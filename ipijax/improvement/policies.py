@@ -4,10 +4,12 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from ..bases import Basis, Polynomials
 from ..compiler import total
+from ..problem.box import Box
 from ..problem.plant import Plant
 from .maximiser import Maximiser
 
@@ -63,6 +65,19 @@ class BestOfTable(eqx.Module):
         if degree > 2:  # Such a fit says nothing beyond the actions that were tried.
             maximiser = Maximiser(maximiser.usual, maximiser.usual, True)
         return maximiser(lambda u: total(table * self.action_basis.features(u)), degree)
+
+
+class Tabled(eqx.Module):
+    """Interpolation between the actions that were chosen at a grid's nodes."""
+
+    basis: Basis
+    actions: Array
+    limits: Box
+
+    def __call__(self, x: Array) -> Array:
+        u, low, high = self.basis.combine(self.actions, x), self.limits.low, self.limits.high
+        # An action at its limit is the limit itself, and so has the limit's derivative.
+        return jnp.where(u <= low, low, jnp.where(u >= high, high, u))
 
 
 class Either(eqx.Module):

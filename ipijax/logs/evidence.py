@@ -10,10 +10,10 @@ from jax import Array
 
 from ..arrays import chunked_map, opaque, scatter
 from ..compiler import compiled, compiled_with
-from ..core.evaluation import bellman_rows
 from ..fitters.rows import Rows
 from ..methods.base import Method, Policy
 from ..problem.plant import Plant
+from ..sources.followed import off_policy_rows
 from ..windows.window import Window
 from .actions import action_terms
 from .planning import Setup
@@ -179,7 +179,7 @@ def _rows(plant: Plant, method: Method, policy: Policy, logged: Window) -> tuple
     """The policy's Bellman equations, and its own reward at each step."""
     plant, method, policy = opaque((plant, method, policy))
     rewards = chunked_map(lambda x: _reward(plant, method, x, policy(x)), logged.x[:, 0])
-    return bellman_rows(plant, method, policy, logged), rewards
+    return off_policy_rows(plant, method, policy, logged), rewards
 
 
 def _bare(method: Method) -> Method:

@@ -9,7 +9,6 @@ import numpy as np
 from jax import Array
 
 from ..arrays import Points, scatter
-from ..automatic.memory import require_memory
 from ..bases import Basis, Polynomials
 from ..compiler import compiled
 from ..core.rounds import opening_inertia
@@ -20,6 +19,8 @@ from ..methods.plan import Plan
 from ..problem.box import Box
 from ..problem.goal import Units
 from ..problem.plant import Plant
+from ..search.memory import require_memory
+from ..sources.followed import Logged
 from ..windows.window import Window
 from .actions import action_range, known_part, with_action_basis
 from .excitation import Excitation, excitation, whitener
@@ -106,6 +107,7 @@ def planned(
     anchors = steps.x[np.resize(thinned(len(steps.dt), count), count), 0]
     goal = target.goal
     plan = LoggedPlan(
+        source=Logged(),
         domain=domain,
         usual=usual,
         starts=Points(anchors),

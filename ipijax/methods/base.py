@@ -15,7 +15,7 @@ from ..checks import as_count, as_counts, optional_floats, require_positive
 from ..devices import automatic
 from ..fitters.rows import Rows
 from ..improvement.maximiser import Maximiser
-from ..improvement.policies import Greedy
+from ..improvement.policies import Greedy, Tabled
 from ..problem.box import Box
 from ..problem.plant import Plant
 from ..windows.behaviour import Held, Probing
@@ -126,15 +126,19 @@ class Method(eqx.Module):
         return jnp.ones(1)
 
     def improve(self, critic: Any, plant: Plant, actor: Any = None) -> Weights:
-        """The weights of the next policy. ``actor`` is where an actor's training starts."""
-        return Weights(critic, None)
+        """The weights of the next policy. ``actor`` is the best that is known so far, if any."""
+        return Weights(critic, actor)
 
     def blank(self, plant: Plant) -> Weights:
         """Weights of the right shapes, before any round."""
-        return Weights(self.basis.initial(len(self.action_degrees(plant.actions.size))), None)
+        m = plant.actions.size
+        critic = self.basis.initial(len(self.action_degrees(m)))
+        return Weights(critic, self.plan.source.blank_actions(self.basis, m))
 
     def policy(self, weights: Weights, plant: Plant) -> Policy:
         """The next policy."""
+        if weights.actor is not None:
+            return Tabled(self.basis, weights.actor, plant.actions)
         return Greedy(self.basis, weights.critic, plant, self.maximiser(plant))
 
     def value(self, critic: Any, policy: Policy) -> Callable[[Array], Array]:

@@ -9,6 +9,7 @@ from ..arrays import Points
 from ..fitters.rows import Fitter
 from ..problem.box import Box
 from ..problem.goal import Goal, Units
+from ..sources.base import Source
 from ..windows.window import Window
 
 
@@ -17,6 +18,13 @@ class Weights(NamedTuple):
 
     critic: Any
     actor: Any
+
+
+class Horizon(eqx.Module):
+    """A length of time, and the steps in which to simulate it."""
+
+    duration: Any
+    steps: int = eqx.field(static=True)
 
 
 class Plan(eqx.Module):
@@ -30,12 +38,18 @@ class Plan(eqx.Module):
         anchors: The states at which (40) is imposed and the actor is trained, if not the starts.
         units: Typical sizes of a time, the actions and the reward.
         goal: Where an undiscounted problem comes to rest.
+        source: Where the windows come from.
         fitter: What turns the Bellman equations into weights.
         start: Weights to resume from when iterating to convergence.
         inertia: The extra discount rate of the first round; see `ipijax.core.rounds`.
         decay: The share of the inertia that one round keeps, at least, while the value moves.
         rounds: The most rounds to make.
         stiff: Whether closed loops are simulated by an implicit solver.
+        slow_time: The time of the slowest motion.
+        two_speed: Whether that is so much longer than the fastest that rivals step implicitly.
+        horizon: If set, the value looks ahead along the closed loop as far as this says.
+        stand_in: The name of the controller that earned more than the fit, and took its place.
+        handover: If set, the distance from the goal within which LQR acts, in half-widths.
         stride: If set, on-policy windows are cut short to move at most this many half-widths.
         logged: Windows from logs, one for each start, to use in place of simulated ones.
     """
@@ -47,12 +61,18 @@ class Plan(eqx.Module):
     anchors: Points | None = eqx.field(repr=False)
     units: Units
     goal: Goal
+    source: Source
     fitter: Fitter
     start: Weights | None = eqx.field(repr=False)
     inertia: Any
     decay: Any
     rounds: Any
     stiff: bool = eqx.field(static=True)
+    slow_time: Any = None
+    two_speed: bool = eqx.field(static=True, default=False)
+    horizon: Horizon | None = None
+    stand_in: str | None = eqx.field(static=True, default=None)
+    handover: Any = None
     stride: Any = None
     logged: Window | None = eqx.field(default=None, repr=False)
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ..arrays import clip
 from ..checks import as_floats, is_traced
 
 
@@ -77,6 +78,21 @@ class Box(eqx.Module):
         width = self.high - self.low
         turns = jnp.round((x - self.centre) / width * (1 - 1e-12))
         return x - np.array(self.periodic, float) * turns * width
+
+    def offset(self, x: Array, origin: Array) -> Array:
+        """x − origin, the short way round on periodic axes."""
+        if not any(self.periodic):
+            return x - origin
+        width = self.high - self.low
+        return x - origin - np.array(self.periodic, float) * jnp.round((x - origin) / width) * width
+
+    def nearest(self, x: Array) -> Array:
+        """The nearest point of the box. Periodic axes stay as they are."""
+        return jnp.where(np.array(self.periodic), x, clip(x, self.low, self.high))
+
+    def distance(self, x: Array) -> Array:
+        """How many half-widths a point is from the centre, on the axis where that is most."""
+        return jnp.max(jnp.abs(self.offset(x, self.centre)) / self.radius)
 
     def normalise(self, x: Any) -> Any:
         """Coordinates in which the box is [-1, 1] on every axis."""

@@ -80,9 +80,9 @@ class Formula:
             values.update(zip(outputs, out if primitive.multiple_results else [out], strict=True))
         return read(self._output)
 
-    def degree(self, position: int) -> float:
-        """An upper bound on the polynomial degree in one input; infinite if none is evident."""
-        degrees: dict[_Slot, float] = {self._inputs[position]: 1}
+    def degree(self, *positions: int) -> float:
+        """An upper bound on the polynomial degree in some inputs; infinite if none is evident."""
+        degrees: dict[_Slot, float] = {self._inputs[position]: 1 for position in positions}
         for primitive, params, operands, outputs in self._steps:
             known = [degrees.get(o, 0) if isinstance(o, _Slot) else 0 for o in operands]
             name, degree = primitive.name, math.inf
@@ -114,7 +114,7 @@ class Formula:
 
     def _capture(self, value: Any) -> _Slot:
         slot = self._slot()
-        if not is_traced(value) and np.shape(value) == () and np.result_type(value) == np.float64:
+        if not is_traced(value) and np.shape(value) == () and np.asarray(value).dtype == float:
             self._scalars[slot] = float(value)
         else:
             self._arrays[slot] = value if isinstance(value, Array) else np.array(value)

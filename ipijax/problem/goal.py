@@ -16,6 +16,7 @@ from jax import Array
 
 from ..checks import constant, is_traced
 from ..compiler import compiled_with
+from ..linalg import damped_inverse, find_root
 from .plant import Plant
 
 
@@ -62,27 +63,13 @@ def find_goal(plant: Plant, guess: Goal, units: Units, wanted: Any = np.True_) -
 
 @compiled_with(light=True)
 def _search(plant: Plant, guess: Goal, units: Units, wanted: Array) -> tuple[Goal, Array]:
-    """The goal by Levenberg–Marquardt, and the pseudo-inverse of the equations' Jacobian there."""
+    """The goal, and the pseudo-inverse of the equations' Jacobian there."""
     equations = _Equations(plant, guess, units)
-    size = len(guess.state) + len(guess.action)
-
-    def inverse_at(z: Array, damping: Array) -> Array:
-        jacobian = jax.jacfwd(lambda y: equations(y))(z)
-        return jnp.linalg.solve(jacobian.T @ jacobian + damping * jnp.eye(size), jacobian.T)
-
-    def advance(state: Any) -> Any:
-        z, miss, damping, count = state
-        trial = z - inverse_at(z, damping) @ equations(z)
-        new = jnp.sum(equations(trial) ** 2)
-        better = new < miss
-        damping = jnp.maximum(damping * jnp.where(better, 0.1, 10), 1e-24)
-        return jnp.where(better, trial, z), jnp.where(better, new, miss), damping, count + 1
-
-    state = (jnp.zeros(size), jnp.array(jnp.inf), jnp.array(1e-2), jnp.array(0))
-    z, miss = jax.lax.while_loop(lambda s: (s[1] > 1e-30) & (s[3] < 80), advance, state)[:2]
+    z, solved = find_root(lambda y: equations(y), jnp.zeros(len(guess.state) + len(guess.action)))
     action = equations.point(z)[1]
-    found = wanted & (miss < 1e-20) & jnp.all(plant.limit(action) == action)
-    return Goal(*equations.point(jnp.where(found, z, 0)), found), inverse_at(z, jnp.array(1e-14))
+    found = wanted & solved & jnp.all(plant.limit(action) == action)
+    inverse = damped_inverse(jax.jacfwd(lambda y: equations(y))(z), jnp.array(1e-14))
+    return Goal(*equations.point(jnp.where(found, z, 0)), found), inverse
 
 
 @jax.jit

@@ -52,6 +52,13 @@ class Plant(eqx.Module):
         terms = [term for term in (self.reward, self.coupling) if term is not None]
         return max(term.formula.degree(1) for term in terms)
 
+    @property
+    def linear_quadratic(self) -> bool:
+        """Whether the formulas show that the Riccati equation gives the optimum everywhere."""
+        if self.bounded or self.dynamics is None or any(self.states.periodic):
+            return False
+        return self.dynamics.formula.degree(0, 1) <= 1 and self.reward.formula.degree(0, 1) <= 2
+
     def limit(self, u: Array) -> Array:
         """The nearest feasible action."""
         return clip(u, self.actions.low, self.actions.high) if self.bounded else u

@@ -10,12 +10,22 @@ from ..compiler import compiled_with
 from ..problem.box import Box
 from ..problem.penalties import QuadraticPenalty
 from ..problem.plant import Plant
-from .result import Code
+from ..report import numbers
+from .result import MESSAGES, Code
 
 
 def first_fault(*pairs: tuple[Array, Code]) -> Array:
     """The code of the first condition that holds, or success."""
     return jnp.select([held for held, _ in pairs], [int(code) for _, code in pairs], 0)
+
+
+def refuse_faults(plant: Plant, usual: Box, needs_affine: bool) -> None:
+    """Raise for any fault that `inspect` finds."""
+    code, x, u = jax.device_get(inspect(plant, usual, needs_affine))
+    if code != Code.SUCCESS:
+        located = code in (Code.DYNAMICS_NOT_FINITE, Code.REWARD_NOT_FINITE)
+        place = f" One such point is x = {numbers(x)}, u = {numbers(u)}." if located else ""
+        raise ValueError(MESSAGES[Code(int(code))] + place)
 
 
 @compiled_with("needs_affine", light=True)

@@ -1,11 +1,6 @@
-"""The verdict on a value and a policy, from closed-loop paths that start at fresh points.
+"""The verdict on a value and a policy, from closed-loop paths that start at fresh points."""
 
-The value's error is its distance from the simulated returns. For a solution, what a greedier
-action would gain along those paths is added: to first order that is how far the returns
-themselves lie below the optimum.
-"""
-
-import functools
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,40 +10,41 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..arrays import corners, rms, scatter, span
+from ..arrays import rms, span
 from ..compiler import compiled_with, total
-from ..improvement.maximiser import Maximiser
-from ..methods.base import Method, Policy
+from ..flow.paths import Outcome, Paths
 from ..problem.box import Box
 from ..problem.plant import Plant
 from ..report import numbers
+from .bench import Bench
 from .faults import first_fault, inspect
-from .paths import SEGMENT_ENDS, Paths, follow
 from .result import Code
+from .rivals import Contest, commonest
 
-#: The accuracy of simulation that suffices unless the value is nearly exact.
-ROUGH = 1e-5
-
-_STARTS = 256
-_RECIPE_STARTS = 64
-# Paths count as going somewhere while the discount leaves this much weight on them.
-_RELEVANT = 0.02
+#: The regret that counts as a success. Less than this is within the accuracy of most models.
+MOST_REGRET = 0.03
+_USABLE = np.array([Code.SUCCESS, Code.INACCURATE, Code.WRONG_REST, Code.SUBOPTIMAL])
 
 
 class Verdict(eqx.Module):
-    """The evidence on an answer. Errors are shares of the value's range over the box.
+    """The evidence on an answer. What was not measured is NaN.
 
     Attributes:
         code: The outcome.
-        error: The estimated rms error of the value.
-        worst: The greatest error at any start, which is at the witness.
+        error: The estimated rms error of the value, as a share of its range over the box.
+        worst: The greatest such error at any start.
         residual: The rms Bellman residual at fresh points, as a share of the reward's range.
         mean_return: The mean closed-loop return from the box.
+        regret: What rivals gain over the policy, as a share of the mean cost above the best.
+        local_regret: The same from starts near where paths rest.
+        lqr_return: The mean return of clipped LQR, if the goal has a Riccati gain.
         settles: The share of paths that come to rest.
+        rest: Where most of those do.
+        gathers: The share of paths that rest there.
         leaves: The share of paths that leave the region where the critic was fitted.
         low: The least of each state along the paths.
         high: The greatest.
-        witness: The start whose path failed, or else was worst predicted.
+        witness: The state that shows a failure, or else the start that was worst predicted.
     """
 
     code: Array
@@ -56,7 +52,12 @@ class Verdict(eqx.Module):
     worst: Array
     residual: Array
     mean_return: Array
+    regret: Array
+    local_regret: Array
+    lqr_return: Array
     settles: Array
+    rest: Array
+    gathers: Array
     leaves: Array
     low: Array
     high: Array
@@ -64,141 +65,162 @@ class Verdict(eqx.Module):
 
     def lines(self, domain: Box) -> list[tuple[str, str]]:
         """The evidence in words."""
-        region = f"{numbers(domain.low)} to {numbers(domain.high)}"
+        lqr, place = "", f"x = {numbers(self.witness)}"
+        if not np.isnan(self.lqr_return):
+            earns = f"earns {float(self.lqr_return):.6g}"
+            lqr = f"; clipped LQR {earns if np.isfinite(self.lqr_return) else 'is not admissible'}"
         if not np.isfinite(self.mean_return):
-            return [("closed loop", f"fails from x = {numbers(self.witness)}"), ("trusted", region)]
-        settling = f"{float(self.settles):.0%} of paths come to rest"
-        if self.settles < 0.5:
-            settling = "it does not settle: it is unstable, keeps moving, or is very slow"
+            return [("closed loop", f"fails from {place}{lqr}")]
+        lines = []
+        if not np.isnan(self.regret):
+            near = f"{float(self.local_regret):.2g} near where paths rest"
+            lines += [("regret", f"{float(self.regret):.2g} of the mean cost, and {near}")]
+        if int(self.code) in (Code.SUBOPTIMAL, Code.RUNAWAY, Code.WRONG_REST):
+            lines += [("beaten", f"most from {place}")]
+        else:
+            lines += [("worst error", f"{float(self.worst):.2g} of the value's range, at {place}")]
+        lines += [
+            ("residual", f"{float(self.residual):.2g} of the reward's range, rms at fresh points"),
+            ("closed loop", f"mean return {float(self.mean_return):.6g}{lqr}"),
+            ("rest", self._resting()),
+        ]
         leaving = "no path leaves it"
         if self.leaves > 0:
             extent = f"{numbers(self.low)} to {numbers(self.high)}"
             leaving = f"{float(self.leaves):.1%} of paths leave it, reaching {extent}"
-        return [
-            ("worst", f"{float(self.worst):.2g} of that range, at x = {numbers(self.witness)}"),
-            ("residual", f"{float(self.residual):.2g} of the reward's range, rms at fresh points"),
-            ("closed loop", f"mean return {float(self.mean_return):.6g}; {settling}"),
-            ("trusted", f"{region}; {leaving}"),
-        ]
+        region = f"{numbers(domain.low)} to {numbers(domain.high)}; {leaving}"
+        return lines + [("trusted", region)] * int(self.code == Code.SUCCESS)
 
-
-def closed_loop(
-    plant: Plant, method: Method, policy: Policy, accuracy: float = ROUGH, seed: int = 1
-) -> Paths:
-    """Paths from quasi-random points of the box, and then from its corners."""
-    n, count = plant.states.size, _RECIPE_STARTS if method.recipe else _STARTS
-    starts = plant.states.at(np.vstack([scatter(count, n, seed), corners(n, 16)]))
-    least = np.array(max(accuracy, 1e-7 if method.plan.stiff else 0))
-    return follow(plant, policy, starts, method.plan.units.time, least, method.plan.stiff)
-
-
-def relevant(rate: Any, time_scale: Any, paths: Paths) -> Any:
-    """Which of the paths' states matter to the value in the box."""
-    early = rate * time_scale * np.append(0.0, SEGMENT_ENDS) < -np.log(_RELEVANT)
-    return (paths.weights > 0) & early[:, None] & (paths.codes == Code.SUCCESS)[None, :]
-
-
-def judge(
-    plant: Plant,
-    method: Method,
-    value: Callable[[Array], Array],
-    policy: Policy,
-    paths: Paths,
-    tolerance: Array,
-    optimal: bool,
-) -> Verdict:
-    """Judge the value as that of the policy, or with ``optimal`` as the optimal one.
-
-    The arguments must carry no derivatives.
-    """
-    plan = method.plan
-    fault = inspect(plant, plan.usual, method.needs_affine)[0]
-    claims = _claims(plant, plan.usual, value, policy, paths, optimal)
-    scales = plant.states, plan.domain, plant.discount_rate, plan.units.time
-    return _weigh(scales, claims, paths, fault, tolerance, np.array(optimal))
+    def _resting(self) -> str:
+        if self.settles < 0.5:
+            return "the loop does not settle: it is unstable, keeps moving, or is very slow"
+        others = float(self.settles - self.gathers)
+        elsewhere = f", and {others:.1%} elsewhere" if others > 0 else ""
+        return f"{float(self.gathers):.1%} of paths come to rest at {numbers(self.rest)}{elsewhere}"
 
 
 class _Claims(NamedTuple):
-    """For each start: the value, the reward, the Bellman residual and the regret of its path."""
+    """For each start: the value, the reward and the Bellman residual."""
 
     predicted: Array
     reward: Array
     residual: Array
-    regret: Array
 
 
-@compiled_with("optimal", light=True)
-def _claims(
-    plant: Plant, usual: Box, value: Any, policy: Policy, paths: Paths, optimal: bool
-) -> _Claims:
-    terms = functools.partial(_terms, plant, Maximiser.of(plant, usual), value, policy, optimal)
+def judge(
+    bench: Bench,
+    domain: Box,
+    needs_affine: bool,
+    value: Callable[[Array], Array],
+    critic: Callable[[Array], Array],
+    policy: Callable[[Array], Array],
+    paths: Paths,
+    tolerance: Array,
+    fitted: bool,
+) -> Verdict:
+    """Judge the value as that of the policy. ``fitted`` says that the policy came from the value.
 
-    # Most segments are empty, since paths converge long before the last one.
-    def at(part: tuple[Array, Array]) -> tuple[Array, ...]:
-        blank = (jnp.zeros(len(part[0])),) * 4
-        return jax.lax.cond(part[1].any(), jax.vmap(terms), lambda _: blank, part[0])
+    The residual is the critic's. The arguments must carry no derivatives.
+    """
+    fault = inspect(bench.plant, bench.usual, needs_affine)[0]
+    claims = _claims(bench.plant, critic, policy, bench.starts())
+    if value is not critic:
+        claims = claims._replace(predicted=_at(value, bench.starts()))
+    return _weigh(_bare(bench), domain, claims, paths, fault, tolerance, np.array(fitted))
 
-    predicted, reward, residual, gain = jax.lax.map(at, (paths.states, paths.weights > 0))
-    regret = jnp.sum(jnp.where(paths.weights > 0, paths.weights * gain, 0), axis=0)
-    return _Claims(predicted[0], reward[0], residual[0], regret)
+
+@compiled_with(light=True)
+def _at(value: Callable[[Array], Array], starts: Array) -> Array:
+    return jax.vmap(value)(starts)
 
 
-# It sees only shapes, so one compilation serves every problem, method and basis.
+def _bare(bench: Bench) -> Bench:
+    """Without the plant's functions, so that one compiled program serves every problem."""
+    terms: dict[str, Any] = dict.fromkeys(("dynamics", "coupling", "reward", "penalty"))
+    return dataclasses.replace(bench, plant=dataclasses.replace(bench.plant, **terms))
+
+
+@compiled_with(light=True)
+def _claims(plant: Plant, value: Any, policy: Any, starts: Array) -> _Claims:
+    def claim(x: Array) -> _Claims:
+        (predicted, costate), u = jax.value_and_grad(value)(x), policy(x)
+        reward, change = plant.reward(x, u), total(costate * plant.dynamics(x, u))
+        return _Claims(predicted, reward, reward + change - plant.discount_rate * predicted)
+
+    return jax.vmap(claim)(starts)
+
+
 @compiled_with(light=True)
 def _weigh(
-    scales: Any, claims: _Claims, paths: Paths, fault: Array, tolerance: Array, optimal: Any
+    bench: Bench,
+    domain: Box,
+    claims: _Claims,
+    paths: Paths,
+    fault: Array,
+    tolerance: Array,
+    fitted: Any,
 ) -> Verdict:
-    box, domain, rate, time_scale = scales
-    starts = paths.states[0]
-    inner = slice(0, len(starts) - len(corners(box.size, 16)))
-    miss = jnp.abs(claims.predicted - paths.returns) + claims.regret
-    admissible = jnp.all(paths.codes == Code.SUCCESS)
-    error = rms(miss[inner]) / span(paths.returns[inner])
-    error = jnp.where(admissible & ~jnp.isnan(error), error, jnp.inf)
+    box, inner = bench.plant.states, slice(bench.count)
+    miss, spread = jnp.abs(claims.predicted - paths.returns), span(paths.returns[inner])
+    finite = paths.outcomes == Outcome.FINITE
+    error = rms(miss[inner]) / spread
+    error = jnp.where(finite.all() & ~jnp.isnan(error), error, jnp.inf)
 
-    finite = jnp.isfinite(claims.predicted).all()
-    # A policy that came from a broken fit says nothing about the problem.
-    failures = [
-        (jnp.any(paths.codes == code), code)
-        for code in (Code.UNBOUNDED, Code.ESCAPES, Code.INFINITE_COST)
-    ]
+    def any_path(*outcomes: Outcome) -> list[tuple[Array, Code]]:
+        return [(jnp.any(paths.outcomes == outcome), Code[outcome.name]) for outcome in outcomes]
+
+    broken = ~jnp.isfinite(claims.predicted).all()
     code = first_fault(
-        (~finite & optimal, Code.NUMERICAL),
-        *failures,
-        (~finite, Code.NUMERICAL),
-        *[(jnp.any(paths.codes == code), code) for code in (Code.UNDEFINED, Code.UNDECIDED)],
+        (broken & fitted, Code.NUMERICAL),  # Such a policy says nothing about the problem.
+        *any_path(Outcome.UNBOUNDED, Outcome.ESCAPES, Outcome.INFINITE_COST),
+        (broken, Code.NUMERICAL),
+        *any_path(Outcome.UNDEFINED, Outcome.UNDECIDED),
         (~(error <= tolerance), Code.INACCURATE),
     )
 
-    seen = relevant(rate, time_scale, paths)[..., None]
+    seen = (bench.relevant(paths) & finite[None, :])[..., None]
     visited = jax.vmap(jax.vmap(box.wrap))(paths.states)
     outside = jnp.abs(jax.vmap(jax.vmap(domain.normalise))(visited)) > 1 + 1e-9
+    rest, gathered = commonest(box, paths.ends[inner], paths.settled[inner])
+    gravity = jnp.where(finite, -jnp.inf, -paths.outcomes)
+    unmeasured = jnp.array(jnp.nan, float)
     return Verdict(
         code=jnp.where(fault != Code.SUCCESS, fault, code),
         error=error,
-        worst=jnp.max(miss) / span(paths.returns[inner]),
+        worst=jnp.max(miss) / spread,
         residual=rms(claims.residual[inner]) / span(claims.reward[inner]),
-        mean_return=jnp.where(admissible, jnp.mean(paths.returns[inner]), -jnp.inf),
-        settles=jnp.mean(paths.settled[inner], dtype=float),
-        leaves=jnp.mean((seen & outside).any(axis=(0, 2))[inner], dtype=float),
+        mean_return=jnp.where(finite.all(), bench.mean(paths.returns), -jnp.inf),
+        regret=unmeasured,
+        local_regret=unmeasured,
+        lqr_return=unmeasured,
+        settles=bench.mean(1.0 * paths.settled),
+        rest=jnp.where(gathered > 0, rest, jnp.nan),
+        gathers=gathered / bench.count,
+        leaves=bench.mean(1.0 * (seen & outside).any(axis=(0, 2))),
         low=jnp.min(jnp.where(seen, visited, box.low[None, None]), axis=(0, 1)),
         high=jnp.max(jnp.where(seen, visited, box.high[None, None]), axis=(0, 1)),
-        witness=starts[jnp.argmax(jnp.where(admissible, miss, (paths.codes == code) * 1.0))],
+        witness=paths.states[0, jnp.argmax(jnp.where(finite.all(), miss, gravity))],
     )
 
 
-def _terms(
-    plant: Plant, maximiser: Maximiser, value: Any, policy: Policy, optimal: bool, x: Array
-) -> tuple[Array, ...]:
-    """At x: the value, the reward, the Bellman residual, and what the best action would gain."""
-    predicted, costate = jax.value_and_grad(value)(x)
-
-    def hamiltonian(u: Array) -> Array:
-        return plant.reward(x, u) + total(costate * plant.dynamics(x, u))
-
-    u, gain = policy(x), jnp.zeros(())
-    if optimal:
-        rivals = maximiser.rivals(hamiltonian, u)
-        gain = jnp.maximum(jnp.nanmax(jax.vmap(hamiltonian)(rivals)) - hamiltonian(u), 0)
-    residual = hamiltonian(u) - plant.discount_rate * predicted
-    return predicted, plant.reward(x, u), residual, gain
+@compiled_with(light=True)
+def with_contest(verdict: Verdict, contest: Contest, tolerance: Array) -> Verdict:
+    """The verdict after the rivals have run. With no tolerance, regret has no limit either."""
+    limit = jnp.where(tolerance < jnp.inf, jnp.maximum(MOST_REGRET, tolerance), jnp.inf)
+    admissible = jnp.isfinite(verdict.mean_return) & jnp.isin(verdict.code, _USABLE)
+    lost = jnp.isin(verdict.code, np.array([Code.ESCAPES, Code.INFINITE_COST, Code.UNDEFINED]))
+    beaten, misplaced = admissible & (contest.regret > limit), contest.rest_gain > limit
+    code = first_fault(
+        ((lost & contest.all_held) | (beaten & contest.runs_away), Code.RUNAWAY),
+        (admissible & misplaced, Code.WRONG_REST),
+        (beaten | (admissible & (contest.local_regret > limit)), Code.SUBOPTIMAL),
+    )
+    witness = jnp.where(code == Code.WRONG_REST, contest.worst_rest, contest.witness)
+    return dataclasses.replace(
+        verdict,
+        code=jnp.where(code != Code.SUCCESS, code, verdict.code),
+        regret=contest.regret,
+        local_regret=contest.local_regret,
+        lqr_return=contest.lqr_return,
+        witness=jnp.where((code != Code.SUCCESS) | lost, witness, verdict.witness),
+    )

@@ -10,7 +10,7 @@ from ..checks import is_traced
 
 
 class Code(enum.IntEnum):
-    """Why a solve ended as it did. Where several faults hold, the first listed is reported."""
+    """Why a solve ended as it did."""
 
     SUCCESS = 0
     MALFORMED = enum.auto()
@@ -31,10 +31,13 @@ class Code(enum.IntEnum):
     UNCERTAIN = enum.auto()
     UNEXPLAINED = enum.auto()
     DELAYED = enum.auto()
+    RUNAWAY = enum.auto()
+    WRONG_REST = enum.auto()
+    SUBOPTIMAL = enum.auto()
 
 
 MESSAGES = {
-    Code.SUCCESS: "The policy is admissible and the error is within the tolerance.",
+    Code.SUCCESS: "The policy is admissible, no rival does much better, and the value is true.",
     Code.MALFORMED: (
         "The problem is malformed: a box is empty, the discount rate is negative, or a penalty's "
         "weight is not positive."
@@ -58,15 +61,15 @@ MESSAGES = {
     ),
     Code.ESCAPES: (
         "The policy is not admissible: from some start in the box the state escapes to infinity "
-        "in finite time. If it is the solver's, it found none that holds the state: shrink the "
-        "states Box or widen the action limits."
+        "in finite time. If it is the solver's, no rival held that start either, so the actions "
+        "may be too weak: widen their limits, or leave that start out of the states Box."
     ),
     Code.INFINITE_COST: (
         "The policy is not admissible: from some start in the box its cost is infinite, since the "
-        "discounted reward does not die away. If it is the solver's, it found no admissible "
-        "policy: raise the discount rate, widen the action limits or shrink the states Box; "
-        "without a discount the reward must be smooth and zero at the goal. A basis that you gave "
-        "may also be too poor to hold one."
+        "discounted reward does not die away. If it is the solver's, no rival held that start "
+        "either. Without a discount the reward must be zero at a state where the plant can rest: "
+        "shift the reward or give a discount rate. If the state runs away, widen the action "
+        "limits or leave that start out of the states Box."
     ),
     Code.NUMERICAL: (
         "The fit is not finite: a window met NaN or overflowed, or the equations are singular. "
@@ -74,7 +77,8 @@ MESSAGES = {
     ),
     Code.UNDEFINED: (
         "The policy is not admissible: its paths reach states where the dynamics, the reward or "
-        "the policy return NaN. Give an initial_policy that stays where they are defined."
+        "the policy return NaN. If it is the solver's, no rival kept clear of them either. Define "
+        "the functions there, widen the action limits, or leave that start out of the states Box."
     ),
     Code.UNDECIDED: (
         "The closed loop's return did not converge within the simulation's budget, so the policy "
@@ -82,9 +86,9 @@ MESSAGES = {
         'integrator="rodas3".'
     ),
     Code.INACCURATE: (
-        "The error is above the tolerance: the basis is too poor for this value function. Give a "
-        "richer basis or leave the choice to the solver, raise the budget, shrink the states Box, "
-        "or accept more error with tolerance=."
+        "The error is above the tolerance: the basis is too poor for this value function, though "
+        "the policy may serve. Give a richer basis or leave the choice to the solver, raise the "
+        "budget, or accept more error with tolerance=."
     ),
     Code.TOO_LITTLE_DATA: (
         "The data is too little to determine the answer: the logs are too short for the basis, or "
@@ -121,6 +125,22 @@ MESSAGES = {
         "The logged actions act later or earlier than their rows say, which biases the controller. "
         "If the columns are out of step, move the actions down by verdict.delay over the sampling "
         "interval, in rows. If the plant itself lags, log its actuator as a further state."
+    ),
+    Code.RUNAWAY: (
+        "The solver failed, and its policy is not admissible or not safe: the state runs away, "
+        "never settles or meets NaN, from starts that a rival holds. The problem is not at fault. "
+        "Leave the basis to the solver, raise the budget or the time limit, or give a stabilising "
+        "initial_policy."
+    ),
+    Code.WRONG_REST: (
+        "The policy comes to rest in the wrong place: from there a rival goes on and earns "
+        "clearly more. Leave the basis to the solver, raise the budget, or widen the states Box "
+        "to hold the better place."
+    ),
+    Code.SUBOPTIMAL: (
+        "The policy is admissible but not the best: rivals gain more than the allowed regret over "
+        "it, across the box or near where it rests. It may still serve; the report says by how "
+        "much it loses. Leave the basis to the solver, or raise the budget or the time limit."
     ),
 }
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ..flow.solvers import march
 from ..problem.plant import Plant
-from .solvers import march
 
 
 class Window(NamedTuple):

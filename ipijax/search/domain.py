@@ -9,12 +9,11 @@ from jax import Array
 from ..arrays import Points, chunked_map
 from ..bases import Splines
 from ..compiler import compiled
-from ..core.attempt import Attempt
+from ..core.attempt import Attempt, bench_of
 from ..methods.base import Method
 from ..methods.plan import Weights
 from ..problem.box import Box
 from ..problem.plant import Plant
-from ..verdict.judge import closed_loop, relevant
 
 _MARGIN = 0.1
 _MOST_GROWTH = 4.0  # Half-widths of the box, on each side.
@@ -33,6 +32,14 @@ def roomy(plant: Plant, attempt: Attempt) -> Box:
     return Box(box.low - below, box.high + above, box.periodic)
 
 
+def visited_states(plant: Plant, attempt: Attempt) -> np.ndarray:
+    """The states along the attempt's paths that matter, brought into its domain."""
+    paths, domain = attempt.paths, attempt.method.plan.domain
+    states = paths.states[bench_of(plant, attempt.method).relevant(paths)]
+    wrapped = domain.low + (states - domain.low) % (2 * domain.radius)
+    return np.where(domain.periodic, wrapped, np.clip(states, domain.low, domain.high))
+
+
 def along_paths(plant: Plant, method: Method, attempt: Attempt) -> Method:
     """Start half of the windows in the box, and half on the attempt's closed-loop paths.
 
@@ -43,11 +50,11 @@ def along_paths(plant: Plant, method: Method, attempt: Attempt) -> Method:
     if starts.grid is not None or isinstance(method.basis, Splines):
         return method
     count, visited = len(starts.states), np.zeros((0, plant.states.size))
+    bench = bench_of(plant, attempt.method)
     for seed in range(4, 4 + _MOST_BATCHES):
         if len(visited) < count:
-            paths = jax.device_get(closed_loop(plant, attempt.method, attempt.policy, seed=seed))
-            seen = relevant(plant.discount_rate, attempt.method.plan.units.time, paths)
-            states = paths.states[1:][seen[1:]]
+            paths = jax.device_get(bench.follow(attempt.policy, bench.starts(seed)))
+            states = paths.states[1:][(bench.relevant(paths) & np.isfinite(paths.returns))[1:]]
             inside = (np.abs(method.plan.domain.normalise(states)) <= 1) | plant.states.periodic
             visited = np.vstack([visited, states[inside.all(axis=1)]])
     generator = np.random.default_rng(0)

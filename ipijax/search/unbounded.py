@@ -14,9 +14,8 @@ from jax import Array
 
 from ..arrays import scatter
 from ..compiler import compiled_with
+from ..flow.paths import Outcome, follow
 from ..problem.plant import Plant
-from ..verdict.paths import follow
-from ..verdict.result import Code
 from .survey import Survey
 
 _POLICIES = 256
@@ -51,8 +50,17 @@ def is_unbounded(plant: Plant, scales: Survey) -> bool:
     limits = (np.tile(end, (_POLICIES, 1)) for end in (plant.actions.low, plant.actions.high))
     policies = _Limited(_Affine(usual.centre + offsets - gains @ box.centre, gains), *limits)
     starts = box.at(scatter(_POLICIES, box.size))
-    paths = follow(plant, policies, starts, scales.units.time, np.array(1e-4), False, policy_axis=0)
-    return bool(np.any(np.asarray(paths.codes) == Code.UNBOUNDED))
+    paths = follow(
+        plant,
+        policies,
+        starts,
+        scales.units.time,
+        np.array(1e-4),
+        np.zeros(()),
+        False,
+        policy_axis=0,
+    )
+    return bool(np.any(np.asarray(paths.outcomes) == Outcome.UNBOUNDED))
 
 
 @compiled_with(light=True)

@@ -8,12 +8,17 @@ import numpy as np
 from jax import Array
 
 from ..arrays import rms, scatter
-from ..checks import constant
+from ..checks import constant, is_traced
 from ..compiler import compiled_with
 from ..problem.box import Box
 from ..problem.goal import Goal, Units, find_goal
 from ..problem.plant import Plant
+from ..problem.regulator import Regulator, find_regulator
+from ..report import numbers
 
+# Beyond these ratios of times an implicit solver is the faster for adaptive paths, and for the
+# few long steps of the trajectory optimiser.
+_STIFF_RATIO, _TWO_SPEED_RATIO = 200, 20
 _SIZES = 2.0 ** np.arange(-50, 51)
 
 
@@ -26,6 +31,7 @@ class Survey(NamedTuple):
         slow_time: The time of the slowest motion, or the discount's if that is shorter.
         goal: The equilibrium at which the reward is stationary, if there is one.
         best_reward: The reward there if no state has more, and otherwise NaN.
+        regulator: LQR at the best steady state, if it was asked for.
     """
 
     usual: Box
@@ -33,16 +39,38 @@ class Survey(NamedTuple):
     slow_time: Array
     goal: Goal
     best_reward: Array
+    regulator: Regulator | None
+
+    def describe(self) -> str:
+        """The findings in words."""
+        times = f"time scales {float(self.units.time):.3g} to {float(self.slow_time):.3g}"
+        if self.regulator is None or not self.regulator.steady:
+            return times
+        gain = "with" if self.regulator.exists else "without"
+        return f"{times}; best steady state {numbers(self.goal.state)}, {gain} a Riccati gain"
+
+    @property
+    def stiffness(self) -> float:
+        """The slowest time over the fastest, as far as it is known."""
+        return 1.0 if is_traced(self) else float(self.slow_time / self.units.time)
+
+    @property
+    def stiff(self) -> bool:
+        return self.stiffness > _STIFF_RATIO
+
+    @property
+    def two_speed(self) -> bool:
+        return self.stiffness > _TWO_SPEED_RATIO
 
 
-def survey(plant: Plant) -> Survey:
+def survey(plant: Plant, regulate: bool = False) -> Survey:
     """Measure the scales. They are rounded, so only the action limits give them derivatives."""
     fixed = constant(plant)
     (low, high), units, slow_time, guess, most = _probe(fixed)
-    goal = find_goal(fixed, guess, units)
-    return Survey(
-        _within(low, high, plant.actions), units, slow_time, goal, _peak(fixed, goal, most)
-    )
+    regulator = find_regulator(fixed, guess, units) if regulate else None
+    goal = find_goal(fixed, guess, units) if regulator is None else regulator.goal
+    usual = _within(low, high, plant.actions)
+    return Survey(usual, units, slow_time, goal, _peak(fixed, goal, most), regulator)
 
 
 @compiled_with(light=True)

@@ -9,16 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..arrays import Points, lattice, scatter
-from ..bases import Basis, Network, Splines
+from ..bases import Basis, Grid, Network, Splines
+from ..bases.network import SQUARED
 from ..checks import is_traced
 from ..fitters.collocation import Collocation, MonotoneCollocation
 from ..fitters.descent import Descent
 from ..fitters.least_squares import LeastSquares
 from ..fitters.rows import Fitter
+from ..fitters.sweeps import Sweeps
 from ..methods.base import Method, OffPolicy
 from ..methods.plan import Plan
 from ..problem.box import Box
 from ..problem.plant import Plant
+from ..sources.base import Source
+from ..sources.followed import Behaviour, OnPolicy
+from ..sources.look_ahead import LookAhead
 from .memory import require_memory
 from .survey import Survey
 
@@ -26,7 +31,9 @@ from .survey import Survey
 _SHORT_WINDOW = 0.02
 _STRIDE = 0.1
 _LEARNING_RATE = 6e-3
-_STIFF_RATIO = 200
+# The least rounds on a first grid, and sweeps in each. A better choice spreads by one window in a
+# round and a value by one in a sweep, so both counts grow with the nodes on an axis.
+_GRID_ROUNDS, _SWEEPS = 60, 40
 _DESCENT_SAMPLES = 2048
 
 
@@ -34,19 +41,20 @@ def planned(
     plant: Plant,
     method: Method,
     scales: Survey,
-    domain: Box,
+    domain: Box | None,
     optimise: bool = True,
     monotone: bool = False,
 ) -> Method:
-    """The method with its basis placed on the domain and every other setting chosen."""
+    """The method with its basis placed on the domain, if one is given, and all else chosen."""
     n, m = plant.states.size, plant.actions.size
     time_scale = scales.units.time if method.time_scale is None else method.time_scale
     method = dataclasses.replace(method, time_scale=time_scale).complete(plant, scales.usual)
     degrees = method.action_degrees(m)
-    basis = method.basis.place(domain, for_actions=len(degrees) > 1)
+    basis = method.basis.place(domain, len(degrees) > 1) if domain else method.basis
+    domain = basis.domain
     if isinstance(basis, Network):
         basis = _scaled(basis, plant, scales, optimise, method.leads_with_value)
-    fitter = MonotoneCollocation() if monotone else _fitter(method, basis)
+    fitter = MonotoneCollocation() if monotone else _fitter(method, basis, scales)
     direct = isinstance(fitter, LeastSquares)
     require_memory(fitter.memory(basis, basis.count), 0, basis.count * len(degrees))
     mask = basis.active(degrees)
@@ -57,7 +65,8 @@ def planned(
     each = math.prod(action_counts)
     if isinstance(method, OffPolicy) and not action_counts:
         each = method.trial_actions(scales.usual, 1).shape[1]
-    if isinstance(fitter, Collocation):
+    on_knots = isinstance(fitter, Collocation | Sweeps)
+    if on_knots:
         state_counts = basis.count
     elif state_counts is None:
         enough = max(256, 4 * basis.count, 6 * unknowns // each)
@@ -67,10 +76,9 @@ def planned(
     rows = 32.0 * windows * nodes * (n + m + len(degrees))
     require_memory(fitter.memory(basis, unknowns) + rows, windows, unknowns)
 
-    on_knots = isinstance(fitter, Collocation)
     starts = Points(lattice(basis.knots)) if on_knots else _points(domain, state_counts)
     anchors = getattr(method, "anchors", None)
-    stiff = not method.recipe and _stiffness(scales) > _STIFF_RATIO
+    stiff = not method.recipe and scales.stiff
     plan = Plan(
         domain=domain,
         usual=scales.usual,
@@ -79,6 +87,7 @@ def planned(
         anchors=None if anchors is None else _points(domain, anchors),
         units=scales.units._replace(time=time_scale),
         goal=scales.goal,
+        source=_source(method, fitter),
         fitter=fitter,
         stride=np.array(_STRIDE) if direct and not method.recipe else None,
         start=None,
@@ -86,6 +95,8 @@ def planned(
         decay=np.array(0.5),
         rounds=np.array(30 if method.recipe else 150 if direct else 60),
         stiff=stiff or method.integrator == "rodas3",
+        slow_time=scales.slow_time,
+        two_speed=scales.two_speed,
     )
     samples = None if on_knots else method.samples or state_counts
     return dataclasses.replace(
@@ -93,7 +104,17 @@ def planned(
     )
 
 
-def _fitter(method: Method, basis: Basis) -> Fitter:
+def _source(method: Method, fitter: Fitter) -> Source:
+    if isinstance(method, OffPolicy):
+        return Behaviour()
+    return LookAhead() if isinstance(fitter, Sweeps) else OnPolicy()
+
+
+def _fitter(method: Method, basis: Basis, scales: Survey) -> Fitter:
+    if isinstance(basis, Grid) and collocates(method):
+        level = np.zeros(()) if scales.regulator is None else scales.regulator.level
+        rounds, sweeps = max(_GRID_ROUNDS, 3 * max(basis.shape) // 4), max(basis.shape) // 8
+        return Sweeps(np.array(rounds), np.array(max(sweeps, _SWEEPS)), level)
     if isinstance(basis, Network):
         return Descent(np.array(_LEARNING_RATE), np.array(basis.rounds))
     if isinstance(basis, Splines) and collocates(method):
@@ -102,7 +123,7 @@ def _fitter(method: Method, basis: Basis) -> Fitter:
 
 
 def collocates(method: Method) -> bool:
-    """Whether splines are fitted at their knots, which takes on-policy windows that start there."""
+    """Whether a local basis is fitted at its knots, by on-policy windows that start there."""
     return not isinstance(method, OffPolicy) and method.samples is None and method.ridge is None
 
 
@@ -116,11 +137,12 @@ def _scaled(
     scale = scales.units.reward / jnp.maximum(rate, 0.1 / scales.units.time)
     pinned = may_pin and not is_traced(scales) and np.isfinite(best) and (optimise or rate == 0)
     pin = (goal, best / rate if rate > 0 else np.zeros(())) if pinned else None
-    return dataclasses.replace(network, scale=scale, pin=pin)
-
-
-def _stiffness(scales: Survey) -> float:
-    return 1.0 if is_traced(scales) else float(scales.slow_time / scales.units.time)
+    root = None
+    if pinned and scales.regulator is not None and scales.regulator.exists:
+        sizes, directions = np.linalg.eigh(scales.regulator.cost)
+        root = (np.sqrt(np.maximum(sizes, 0)) * directions).T[::-1][:SQUARED]
+        root = np.pad(root, ((0, SQUARED - len(root)), (0, 0)))
+    return dataclasses.replace(network, scale=scale, pin=pin, root=root)
 
 
 def _with_stepping(method: Method, scales: Survey, fitter: Fitter) -> Method:
@@ -129,7 +151,7 @@ def _with_stepping(method: Method, scales: Survey, fitter: Fitter) -> Method:
         long /= 8
     window, length = method.window, long or 8 * _SHORT_WINDOW
     if window is None:
-        length = long * max(1, _stiffness(scales) / 4) if long else _SHORT_WINDOW
+        length = long * max(1, scales.stiffness / 4) if long else _SHORT_WINDOW
         window = length * method.time_scale
     elif not is_traced((window, scales)):
         length = float(window / scales.units.time)

@@ -1,0 +1,1 @@
+"""Motion under the model: ODE solvers, closed loops and the trajectory optimiser."""

@@ -1,0 +1,168 @@
+"""Making one candidate: a basis, on a domain that holds its paths, from a start that works."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..bases import Grid
+from ..core.attempt import Attempt, Task, attempt
+from ..core.rounds import opening_inertia
+from ..fitters.collocation import Collocation
+from ..methods.base import Method, Policy
+from ..progress import Progress
+from ..verdict.result import Code
+from .domain import along_paths, resuming, roomy, visited_states
+from .grading import graded, grid_domain, shared_out
+from .ladder import Rung, scouting_grid
+from .planning import collocates, planned
+from .standings import Standings, admissible, error
+from .survey import Survey
+
+_MOST_MOVES = 3
+
+
+def on_host(found: Attempt) -> Attempt:
+    """The attempt with its evidence fetched, for the search to read."""
+    return found._replace(verdict=jax.device_get(found.verdict), paths=jax.device_get(found.paths))
+
+
+@dataclasses.dataclass
+class Candidates:
+    """Makes attempts, and enters each in the standings.
+
+    Attributes:
+        scout: The last attempt on a grid, whose paths and value lead the next one.
+    """
+
+    task: Task
+    method: Method
+    scales: Survey
+    standings: Standings
+    progress: Progress
+    scout: Attempt | None = None
+
+    def make(self, rung: Rung, guide: Attempt | None) -> Attempt:
+        """The best attempt with one basis."""
+        if isinstance(rung.basis, Grid) and collocates(self.method):
+            return self._on_grid(rung.basis)
+        if not rung.basis.linear:  # Its samples go where the paths go.
+            return self._on_domain(rung, None)
+        best, aim = self._on_domain(rung, guide), min(self.task.tolerance / 10, 1e-6)
+        for move in range(_MOST_MOVES):
+            confined = best.verdict.leaves < (0.01 if guide or move else 1e-9)
+            if not admissible(best) or error(best) <= aim or self.progress.expired:
+                break
+            if (move and error(best) > rung.hopeless) or (confined and not self._unanchored(best)):
+                break
+            moved = self._on_domain(rung, best)
+            stalled = error(moved) > 0.7 * error(best)
+            best = self.standings.better(best, moved)
+            if stalled:
+                break
+        return best
+
+    def _on_grid(self, grid: Grid) -> Attempt:
+        """A coarse grid first looks far beyond the box, for better rests and for where paths go."""
+        automatic, coarse = self.method.basis is None, None
+        if self.scout is None:
+            coarse = self._next_grid(scouting_grid(grid, self.task.plant.states.size))
+        if coarse and automatic and self.progress.expired:
+            return coarse
+        assert self.scout is not None
+        found = self._next_grid(shared_out(grid, self.scout) if automatic else grid)
+        return self.standings.better(found, coarse) if automatic else found
+
+    def _next_grid(self, grid: Grid) -> Attempt:
+        plant, goal, scout = self.task.plant, self.scales.goal, self.scout
+        visited = None if scout is None else visited_states(plant, scout)
+        centre = goal.state if scout is None else self._resting_place(scout)
+        domain = grid_domain(plant, centre, goal.action, visited)
+        grid = graded(grid.place(domain), plant.states, centre, visited)
+        method = planned(plant, self.method.replace(basis=grid), self.scales, None)
+        if scout is not None and scout.run is not None:
+            method = resuming(method.with_plan(fitter=method.plan.fitter.resumed(grid)), scout)
+        self.scout = self._run(method, self._initial)
+        return self.scout
+
+    def _resting_place(self, scout: Attempt) -> Any:
+        """The goal, unless most paths rest well away from it."""
+        rest, goal, box = scout.verdict.rest, self.scales.goal.state, self.task.plant.states
+        away = np.any(np.abs(box.offset(rest, goal)) > 0.1 * box.radius)
+        return rest if away and scout.verdict.gathers > 0.5 else goal
+
+    def _on_domain(self, rung: Rung, guide: Attempt | None, monotone: bool = False) -> Attempt:
+        plant = self.task.plant
+        domain = plant.states if guide is None else roomy(plant, guide)
+        ridge = rung.ridge if self.method.ridge is None else self.method.ridge
+        method = self.method.replace(basis=rung.basis, ridge=ridge)
+        method = planned(plant, method, self.scales, domain, self.task.rounds != 0, monotone)
+        if guide is not None:
+            method = method.with_plan(stiff=guide.method.plan.stiff)
+            method = self._anchored(along_paths(plant, method, guide), guide)
+        found = self._from_starts(method, guide, rung.hopeless == np.inf)
+        if rung.hopeless < np.inf or self.progress.expired:
+            return found
+        wandered = found.run and not found.run.differentiable and error(found) > self.task.tolerance
+        if wandered and type(method.plan.fitter) is Collocation:
+            found = self.standings.better(found, self._on_domain(rung, guide, monotone=True))
+        if found.verdict.code == Code.UNDECIDED and not method.plan.stiff and not monotone:
+            return self._from_starts(method.with_plan(stiff=True), guide, True)
+        return found
+
+    def _from_starts(self, method: Method, guide: Attempt | None, persistent: bool) -> Attempt:
+        """Try ever more careful starts until one gives an admissible policy."""
+        if self.task.rounds == 0:
+            return self._run(method, self._initial)
+        best = None
+        for start, policy in self._starts(method, guide, persistent):
+            found = self._run(start, policy)
+            best = self.standings.better(found, best)
+            # Weights that neither settled nor pass may have wandered; inertia steadies them.
+            settled = found.run is not None and found.run.differentiable
+            accurate = settled or error(found) <= self.task.tolerance or not persistent
+            if (admissible(found) and accurate) or self.progress.expired:
+                break
+        assert best is not None
+        return best
+
+    def _starts(
+        self, method: Method, guide: Attempt | None, persistent: bool
+    ) -> Iterator[tuple[Method, Policy]]:
+        """The plain iteration first, then with inertia, then with inertia that fades slowly."""
+        inertia, policy = opening_inertia(method.time_scale), self._initial
+        if guide is not None:
+            method = resuming(method, guide)
+        yield method, policy
+        if method.plan.fitter.scheduled or (guide is not None and not persistent):
+            return
+        yield method.with_plan(inertia=inertia), policy
+        if persistent and guide is None and not isinstance(method.plan.fitter, Collocation):
+            slowly = {"inertia": 4 * inertia, "decay": np.array(0.85)}
+            yield method.with_plan(rounds=2 * method.plan.rounds, **slowly), policy
+
+    @property
+    def _initial(self) -> Any:
+        return self.task.policy or self.task.regulator
+
+    def _run(self, method: Method, policy: Policy) -> Attempt:
+        found = on_host(attempt(self.task, method, policy))
+        self.standings.note(found)
+        outcome = f"mean return {found.verdict.mean_return:.6g}, error {error(found):.2g}"
+        self.progress.stage(
+            f"{method.basis}: {outcome if admissible(found) else Code(found.verdict.code).name}"
+        )
+        return found
+
+    def _unanchored(self, found: Attempt) -> bool:
+        """Whether the value's level is pinned at a mere guess of where paths end."""
+        return bool(self.task.plant.discount_rate == 0 and not found.method.plan.goal.found)
+
+    def _anchored(self, method: Method, guide: Attempt) -> Method:
+        if not self._unanchored(guide):
+            return method
+        end = guide.paths.ends[0]
+        goal = method.plan.goal._replace(state=end, action=np.asarray(guide.policy(end)))
+        return method.with_plan(goal=goal)

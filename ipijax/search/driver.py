@@ -1,0 +1,207 @@
+"""The search: propose candidates, cheapest first, and keep the best closed loop."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..bases import Polynomials
+from ..core.attempt import Attempt, Task, baselines, bench_of, contested, judged
+from ..flow.paths import Paths
+from ..improvement.regulated import unregulated
+from ..methods.base import Method
+from ..methods.plan import Horizon
+from ..problem.regulator import RiccatiValue
+from ..progress import Progress
+from ..verdict.judge import MOST_REGRET
+from ..verdict.result import Code
+from .candidates import Candidates, on_host
+from .ladder import Family, Rung, families
+from .memory import TooLarge
+from .standings import Standings, admissible, error, rejected
+from .survey import Survey
+from .unbounded import is_unbounded
+
+# A value that looks ahead follows the loop until all but this share of each return is earned.
+_LEFT_TO_CRITIC = 1e-3
+# Its steps in each time scale, first and at the finest.
+_STEP_RATES = (16, 128)
+_WIDE_HANDOVER = 1 / 8
+_MOST_STEPS = 2**14
+
+
+class Search:
+    """Tries families of bases until rivals gain little, and returns the best that was seen."""
+
+    def __init__(
+        self, task: Task, method: Method, scales: Survey, budget: float, progress: Progress
+    ):
+        self._task, self._method, self._scales = task, method, scales
+        self._budget, self._progress = budget, progress
+        self._standings = Standings(by_return=task.regulator is not None)
+        self._candidates = Candidates(task, method, scales, self._standings, progress)
+        self._baselines: tuple[Paths, Paths | None] | None = None
+        self._contested: list[tuple[Attempt, Any]] = []
+        self._passed: Attempt | None = None
+
+    def run(self, converged_only: bool) -> Attempt:
+        """The best attempt. ``converged_only`` allows bases whose rounds are not the paper's."""
+        task, best = self._task, None
+        shapes = self._method.replace(time_scale=1.0).complete(task.plant, self._scales.usual)
+        for family in families(
+            shapes, task, float(self._scales.slow_time), self._budget, converged_only
+        ):
+            best = self._refined(family, best)
+            if self._hopeless(best) or self._progress.expired:
+                return self._hopeless(best) or self._finished(best)
+        assert best is not None
+        if not admissible(best) and self._method.basis is not None:
+            best = self._guided(best)
+        return self._finished(best)
+
+    def _refined(self, family: Family, best: Attempt | None) -> Attempt:
+        """The best of the earlier attempts and this family's, which is left when it stalls."""
+        errors: list[float] = []
+        for rung in family.rungs:
+            if best and self._progress.expired:
+                break
+            if best and admissible(best) and error(best) <= rung.error:
+                if self._task.regulator is None or rung.regret == np.inf:
+                    break
+                best = self._with_regret(best)
+                if not rejected(best) and best.verdict.regret <= rung.regret:
+                    break
+            guides = best and admissible(best) and best.method.basis.linear
+            try:
+                found = self._candidates.make(rung, best if guides else None)
+            except TooLarge:
+                if best is None:
+                    raise
+                break
+            best = self._standings.better(best, found)
+            errors.append(error(found))
+            if self._hopeless(best) or family.stalls(errors):
+                break
+        assert best is not None
+        return best
+
+    def _guided(self, failed: Attempt) -> Attempt:
+        """Try the user's basis again from a quadratic's answer, which knows where paths go."""
+        basis = self._method.basis
+        coarse = isinstance(basis, Polynomials) and basis.degree <= 2
+        if coarse or failed.method.plan.fitter.scheduled or self._task.rounds == 0:
+            return failed
+        guide = self._candidates.make(Rung(Polynomials(2)), None)
+        again = self._candidates.make(Rung(basis), guide) if admissible(guide) else None
+        return self._standings.better(failed, again)
+
+    def _hopeless(self, found: Attempt) -> Attempt | None:
+        """The attempt with its final verdict, if no other basis could succeed."""
+        if self._task.rounds == 0:
+            return None if admissible(found) or found.verdict.code == Code.NUMERICAL else found
+        if not self._unbounded:
+            return None
+        failed = {"code": np.array(int(Code.UNBOUNDED)), "error": np.array(np.inf)}
+        return found._replace(verdict=dataclasses.replace(found.verdict, **failed))
+
+    @functools.cached_property
+    def _unbounded(self) -> bool:
+        return is_unbounded(self._task.plant, self._scales)
+
+    def _rivals(self, found: Attempt) -> tuple[Paths, Paths | None]:
+        if self._baselines is None:
+            self._baselines = jax.device_get(baselines(self._task, found))
+            for paths in filter(None, self._baselines):
+                self._standings.returns = np.maximum(self._standings.returns, paths.returns)
+        return self._baselines
+
+    def _with_regret(self, found: Attempt) -> Attempt:
+        """The attempt after its contest, with LQR given more or less say if that mends its rest."""
+        best = found = self._contest(found)
+        policy, plan = found.policy, found.method.plan
+        if policy.regulator.exists and plan.handover is None and plan.stand_in is None:
+            for radius in (_WIDE_HANDOVER, policy.radius / 8):
+                if not admissible(best) or best.verdict.local_regret <= MOST_REGRET / 2:
+                    break
+                other = found._replace(
+                    method=found.method.with_plan(handover=np.array(radius)),
+                    policy=dataclasses.replace(policy, radius=np.array(radius)),
+                    paths=None,
+                )
+                other = self._contest(on_host(judged(self._task, other)))
+                best = min(best, other, key=lambda a: max(a.verdict.regret, a.verdict.local_regret))
+        return best
+
+    def _contest(self, found: Attempt) -> Attempt:
+        """The attempt after its contest with the rivals, the other candidates among them."""
+        lqr, known = self._rivals(found)[0], self._standings.returns
+        if any(found is seen and known is then for seen, then in self._contested):
+            return found
+        found = on_host(contested(self._task, found, lqr.returns, known))
+        verdict = found.verdict
+        self._contested = [*self._contested[-2:], (found, known)]
+        self._passed = self._passed if rejected(found) or not admissible(found) else found
+        regrets = f"regret {verdict.regret:.2g}, and {verdict.local_regret:.2g} near rest"
+        self._progress.stage(f"rivals: {regrets}")
+        return found
+
+    def _finished(self, best: Attempt) -> Attempt:
+        """The answer: the best closed loop of all, with a true value and its whole verdict."""
+        automatic = self._method.basis is None
+        if self._task.regulator is not None:
+            best = self._with_regret(self._no_worse_than_baselines(best) if automatic else best)
+        if rejected(best) and self._passed is not None:
+            # One that earns a little less may have no fault.
+            other = self._with_regret(self._no_worse_than_baselines(self._passed))
+            best = best if rejected(other) else other
+        rough = admissible(best) and error(best) > self._task.tolerance
+        if not (rough and (automatic or best.method.plan.fitter.scheduled)):
+            return best
+        ahead = self._looking_ahead(best)
+        verdict = {name: getattr(ahead.verdict, name) for name in ("error", "worst")}
+        if best.verdict.code == Code.INACCURATE:
+            verdict |= {"code": ahead.verdict.code, "witness": ahead.verdict.witness}
+        return ahead._replace(verdict=dataclasses.replace(best.verdict, **verdict))
+
+    def _no_worse_than_baselines(self, best: Attempt) -> Attempt:
+        """Clipped LQR or the initial policy in the attempt's place, if it earns more."""
+        task, bench = self._task, bench_of(self._task.plant, best.method)
+        assert task.regulator is not None
+        policies: Any = (
+            best.policy.alone(),
+            task.policy and unregulated(task.policy, task.regulator),
+        )
+        for name, policy, paths in zip(
+            ("LQR", "initial policy"), policies, self._rivals(best), strict=True
+        ):
+            if paths is None or not np.isfinite(paths.returns).all():
+                continue
+            if self._standings.beats(float(bench.mean(paths.returns)), best):
+                self._progress.stage(f"the {name} earns more than any fit")
+                method = best.method.with_plan(stand_in=name)
+                best = best._replace(
+                    method=method,
+                    policy=policy,
+                    paths=paths,
+                    value=RiccatiValue(task.regulator),
+                )
+                best = on_host(judged(task, best))
+        return best
+
+    def _looking_ahead(self, best: Attempt) -> Attempt:
+        """The attempt with a value that follows the closed loop before it asks the critic."""
+        plan = best.method.plan
+        duration = np.max(best.paths.settling_times(plan.units.time, _LEFT_TO_CRITIC))
+        span = float(duration / (plan.slow_time if plan.stiff else plan.units.time))
+        result = best
+        for rate in _STEP_RATES:
+            steps = min(2 ** int(np.ceil(np.log2(rate * max(span, 8)))), _MOST_STEPS)
+            method = best.method.with_plan(horizon=Horizon(np.array(duration), steps))
+            ahead = judged(self._task, best._replace(method=method))
+            self._progress.stage(f"value looks ahead {steps} steps: error {error(ahead):.2g}")
+            result = min(result, ahead, key=error)
+            if error(result) <= self._task.tolerance / 2:
+                break
+        return result

@@ -1,0 +1,146 @@
+"""The bases that are tried, cheapest first."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ..bases import Basis, Gaussians, Grid, Network, Polynomials, Splines
+from ..checks import per_axis
+from ..core.attempt import Task
+from ..methods.base import Method, OffPolicy
+from .planning import collocates
+
+_CHEAP_WEIGHTS = 600
+_MOST_WEIGHTS = 2000
+_MOST_KNOTS = 70_000
+_MOST_NODES = 400_000
+_DEGREES = {1: (2, 8, 16), 2: (2, 6, 14), 3: (2, 4, 8, 12)}
+_SPLINE_SIZES = {1: (256, 1024), 2: (88, 176, 260, 512, 1024), 3: (24, 40, 64, 96)}
+_GAUSSIAN_SIZES, _GAUSSIAN_RIDGE = (14, 20), 1e-5
+_GRID_SIZES = {1: (2049,), 2: (341, 601, 1001), 3: (49, 73, 109)}
+_SCOUTING_SIZES = {1: 161, 2: 81, 3: 25}
+# A first grid leaves a few thousandths of regret, and each finer one about half as much.
+_WORTH_A_GRID, _WORTH_A_FINER_GRID = 2e-3, 1e-2
+# With this much discount in the time of the slowest motion, plans seldom span several swings, so
+# the value has few kinks. This only orders the search: a grid follows if splines fall short.
+_MYOPIC = 0.5
+
+
+class Rung(NamedTuple):
+    """A basis to try.
+
+    Attributes:
+        error, regret: It is passed over if the best attempt so far is within both.
+        ridge: Its ridge, if not the basis's own.
+        hopeless: An error above which it is given up at once, since a grid follows.
+    """
+
+    basis: Basis
+    error: float = 0.0
+    regret: float = np.inf
+    ridge: float | None = None
+    hopeless: float = np.inf
+
+
+class Family(NamedTuple):
+    """Bases from coarse to fine.
+
+    Attributes:
+        hopeless: An error that no finer basis of the family is worth trying after.
+        converges: Whether errors must keep falling fast for the next one to be tried.
+    """
+
+    rungs: list[Rung]
+    hopeless: float = np.inf
+    converges: bool = True
+
+    def stalls(self, errors: list[float]) -> bool:
+        if errors[-1] > self.hopeless:
+            return True
+        # One coarse step may gain little. Failures so far are no reason to stop.
+        known = self.converges and len(errors) > 1 and errors[-2] < np.inf
+        return known and errors[-1] >= errors[-2] / (3 if len(errors) > 2 else 1)
+
+
+def families(
+    method: Method, task: Task, slow_time: float, budget: float, converged_only: bool
+) -> list[Family]:
+    """The families to try, in order.
+
+    Polynomials converge very fast on a smooth value and are cheap, so they are pushed far below
+    the tolerance. They stall on a kink, which every value has that goes round a periodic axis, and
+    there splines take their place if kinks are few. A grid follows where either leaves any doubt.
+    Past three states a network does.
+    """
+    if method.basis is not None:
+        return [Family([Rung(method.basis)])]
+    box, tolerance = task.plant.states, float(task.tolerance)
+    grids = _grids(box.size, tolerance, budget) if converged_only and collocates(method) else []
+    smooth, local = _polynomials(method, task, budget), _local(method, task, budget)
+    if grids:
+        myopic = task.plant.discount_rate * slow_time > _MYOPIC
+        first = local[: int(box.size == 2 and myopic)] if any(box.periodic) else smooth
+        # A Hamiltonian that is linear in the action makes the policy switch, which only grids bear.
+        first = [] if task.plant.action_degree <= 1 else first
+        first = [rung._replace(hopeless=2 * tolerance) for rung in first]
+        ladder = [Family(first, hopeless=tolerance / 3), Family(grids, converges=False)]
+    elif any(box.periodic):
+        ladder = [Family(local), Family([rung._replace(error=tolerance) for rung in smooth])]
+    else:
+        ladder = [Family(smooth), Family(local, hopeless=np.finfo(float).max)]
+    return [family for family in ladder if family.rungs]
+
+
+def scouting_grid(grid: Grid, states: int) -> Grid:
+    """The coarse grid that goes before one."""
+    most = _SCOUTING_SIZES.get(states, 9)
+    sizes = tuple(min(size, most) for size in per_axis(grid.size, states, "The size of Grid"))
+    return Grid(sizes[0] if isinstance(grid.size, int) else sizes)
+
+
+def _polynomials(method: Method, task: Task, budget: float) -> list[Rung]:
+    plant, tolerance = task.plant, float(task.tolerance)
+    box, action_degrees = plant.states, method.action_degrees(plant.actions.size)
+
+    def weights(degree: int) -> int:
+        return sum(Polynomials(max(degree - d, 0)).place(box).count for d in action_degrees)
+
+    aim, fair = min(tolerance / 10, 1e-6), min(tolerance / 2, 1e-3)
+    rungs = [
+        Rung(Polynomials(degree), aim if weights(degree) <= _CHEAP_WEIGHTS else fair)
+        for degree in _DEGREES.get(box.size, (2, 4, 6, 8))
+        if degree == 2 or weights(degree) <= _MOST_WEIGHTS * budget
+    ]
+    # The regulator is the quadratic's answer near the goal already.
+    begun = task.regulator is not None and collocates(method) and box.size in _DEGREES
+    return rungs[1:] if begun and len(rungs) > 1 and not plant.linear_quadratic else rungs
+
+
+def _local(method: Method, task: Task, budget: float) -> list[Rung]:
+    """Bases that can follow a kink, and whose rounds are the paper's."""
+    n, tolerance = task.plant.states.size, float(task.tolerance)
+    if n not in _SPLINE_SIZES and not isinstance(method, OffPolicy):
+        network = Network(rounds=max(round(Network().rounds * budget), 1))
+        return [Rung(network, tolerance, _WORTH_A_FINER_GRID)]
+    sizes = _SPLINE_SIZES.get(n, ())
+    bases: list[Basis] = [Splines(size) for size in sizes if size**n <= _MOST_KNOTS * budget]
+    ridge = None
+    if not collocates(method):
+        # Least squares affords few splines on an axis, and so few ring at kinks more than bumps do.
+        outputs = len(method.action_degrees(task.plant.actions.size))
+        largest = math.floor((_MOST_WEIGHTS * budget / outputs) ** (1 / n))
+        widths = sorted({min(size, largest) for size in _GAUSSIAN_SIZES})
+        bases = [Gaussians(size) for size in widths if size >= 8] if n > 1 else [Splines(128)]
+        ridge = _GAUSSIAN_RIDGE if n > 1 else None
+    first = min(tolerance / 10, 1e-4)
+    return [Rung(b, tolerance / 2 if k else first, ridge=ridge) for k, b in enumerate(bases)]
+
+
+def _grids(n: int, tolerance: float, budget: float) -> list[Rung]:
+    sizes = _GRID_SIZES.get(n, ())
+    first = [min(size, max(int((_MOST_NODES * budget) ** (1 / n)), 9)) for size in sizes[:1]]
+    finer = [size for size in sizes[1:] if size**n <= _MOST_NODES * budget]
+    # Rivals are blind to a jump in the reward, so the fit's own error must be small too.
+    rungs = [Rung(Grid(size), tolerance / 4, _WORTH_A_GRID) for size in first]
+    return rungs + [Rung(Grid(size), np.inf, _WORTH_A_FINER_GRID) for size in finer]

@@ -1,0 +1,143 @@
+"""Problems on which no smooth fit is right: wells, kinks, switches, jumps and walls."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.integrate import quad
+
+import ipijax as ipi
+
+from . import truth
+from .test_pendulum import exported_actions
+
+
+def wells(low, high):
+    """Without a discount the cost to the deeper well is ∫ 2√W dx, by Maupertuis's principle."""
+
+    def reward(x, u, args):
+        return -((x[0] - 1) ** 2) * ((x[0] + 1) ** 2 + 0.05) - u[0] ** 2
+
+    problem = ipi.Problem(lambda x, u, args: u, reward, ipi.Box([low], [high]))
+    return problem, lambda x: -abs(quad(lambda y: 2 * (-reward([y], [0], None)) ** 0.5, x, 1)[0])
+
+
+@pytest.fixture(scope="module")
+def solved_wells():
+    return ipi.solve(wells(-1.6, 0.2)[0])
+
+
+def test_a_better_well_beyond_the_box_is_found(solved_wells):
+    problem, value = wells(-1.6, 0.2)
+    x = truth.uniform(problem, 20)
+    returns, ends = truth.simulate(problem, solved_wells.policy, x, 40.0, 4000)
+    np.testing.assert_allclose(returns, [value(start) for start in x[:, 0]], rtol=2e-3)
+    np.testing.assert_allclose(solved_wells.value(x), returns, rtol=5e-3)
+    np.testing.assert_allclose(ends, 1, atol=1e-9)
+    assert solved_wells.verdict.rest == pytest.approx(1, abs=1e-3) and solved_wells.regret < 2e-3
+
+
+def test_a_grid_policy_saves_and_exports(solved_wells, tmp_path):
+    x = np.linspace(-4, 3, 50)[:, None]
+    ipi.save(tmp_path / "saved", solved_wells)
+    loaded = ipi.load(tmp_path / "saved")
+    np.testing.assert_allclose(loaded.value(x), solved_wells.value(x), atol=1e-10)
+    assert loaded.regret == solved_wells.regret
+    for u in (loaded.policy(x), *exported_actions(solved_wells, x, tmp_path)):
+        np.testing.assert_allclose(u, solved_wells.policy(x), atol=1e-9)
+
+
+def test_a_fit_that_rests_in_the_wrong_well_is_refused_however_small_its_error():
+    problem = dataclasses.replace(wells(-1.4, -0.6)[0], discount_rate=0.02)
+    solution = ipi.solve(
+        problem, ipi.IPI(basis=ipi.Polynomials(8)), initial_policy=lambda x: -1 - x, throw=False
+    )
+    assert solution.result == ipi.Code.WRONG_REST and solution.error < 1e-3
+    assert solution.verdict.rest[0] < 0 and "trusted" not in str(solution)
+
+
+def test_a_kink_at_the_goal_needs_no_discount():
+    problem = truth.scalar(lambda x, u, args: u, lambda x, u, args: -abs(x[0]) - u[0] ** 2)
+    known = truth.Known(problem, lambda x: -4 / 3 * abs(x[0]) ** 1.5, 4.0)
+    solution = ipi.solve(problem)
+    assert truth.value_error(known, solution) < 1e-3 and truth.regret(known, solution) < 1e-3
+
+
+def test_a_singular_arc_is_reached_at_full_effort_and_held():
+    problem = ipi.Problem(
+        lambda x, u, args: x * (1 - x) - u * x,
+        lambda x, u, args: u[0] * x[0],
+        ipi.Box([0.02], [1.0]),
+        ipi.Box([0.0], [2.0]),
+        0.2,
+    )
+    solution = ipi.solve(problem)
+    # The stock rests where its marginal growth is the discount rate, and below that is left alone.
+    assert solution.verdict.rest == pytest.approx(0.4, abs=5e-3)
+    np.testing.assert_allclose(solution.policy([[0.1], [0.8]]), [[0], [2]], atol=1e-6)
+    waiting = np.log(0.4 / 0.6 * 0.98 / 0.02)
+    assert solution.value([0.02]) == pytest.approx(np.exp(-0.2 * waiting) * 0.24 / 0.2, rel=5e-3)
+
+
+@pytest.mark.slow
+def test_a_region_of_nan_is_a_wall():
+    def reward(x, u, args):
+        return x[0] - u[0] ** 2 + 0 * jnp.sqrt(1.2 - x[0])
+
+    problem = truth.scalar(lambda x, u, args: u, reward, limit=1.0, rate=1.0)
+    solution = ipi.solve(problem)
+    returns, ends = truth.simulate(problem, solution.policy, np.array([[-1.0], [1.0]]), 15.0)
+    assert np.isfinite(returns).all() and np.all((ends > 1.15) & (ends <= 1.2))
+
+
+@pytest.mark.slow
+def test_a_heavy_weight_on_one_state_does_not_hide_another():
+    problem = ipi.Problem(
+        lambda x, u, args: jnp.array([jnp.sin(2 * x[0]) + u[0], -2 * x[1]]),
+        lambda x, u, args: -((x[0] - 0.5) ** 2) - (u[0] + np.sin(1)) ** 2 - 1e7 * x[1] ** 2,
+        ipi.Box([-3, -1], [3, 1]),
+        ipi.Box([-1.5], [1.5]),
+        0.05,
+    )
+    ends = truth.simulate(problem, ipi.solve(problem).policy, truth.uniform(problem), 40.0)[1]
+    np.testing.assert_allclose(ends[:, 0], 0.5, atol=1e-3)
+
+
+def _wrapped(x):
+    return jnp.arctan2(jnp.sin(x[0]), jnp.cos(x[0]))
+
+
+PENDULUM_REWARDS = {
+    "quadratic": ipi.Separable(
+        lambda x, args: -(_wrapped(x) ** 2) - 0.01 * x[1] ** 2, ipi.SaturatingPenalty(5.0, 0.01)
+    ),
+    "binary": lambda x, u, args: 1.0 * ((abs(_wrapped(x)) <= np.pi / 6) & (abs(x[1]) <= 0.5)),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PENDULUM_REWARDS)
+def test_other_rewards_swing_the_pendulum_up(name, tmp_path):
+    changes = {"reward": PENDULUM_REWARDS[name], "actions": ipi.Box([-5.0], [5.0])}
+    problem = dataclasses.replace(ipi.systems.pendulum(), **changes)
+    solution, x = ipi.solve(problem), truth.uniform(problem, 200)
+    returns, ends = truth.simulate(problem, solution.policy, x, 10.0, 10_000)
+    assert np.mean(np.cos(ends[:, 0]) > np.cos(0.55)) > 0.97
+    assert np.sqrt(np.mean((solution.value(x) - returns) ** 2)) < 0.015 * np.ptp(returns)
+    ipi.save(tmp_path / "saved", solution)
+    np.testing.assert_allclose(ipi.load(tmp_path / "saved").value(x), solution.value(x), atol=1e-6)
+
+
+@pytest.mark.slow
+def test_the_time_to_reach_a_strip_is_that_of_full_thrust():
+    problem = ipi.Problem(
+        lambda x, u, args: jnp.array([x[1], u[0]]),
+        lambda x, u, args: -1.0 * (x[0] < 1),
+        ipi.Box([-1, -1], [0.5, 1]),
+        ipi.Box([-1.0], [1.0]),
+        0.3,
+    )
+    x = truth.uniform(problem)
+    times = np.sqrt(x[:, 1] ** 2 + 2 * (1 - x[:, 0])) - x[:, 1]
+    np.testing.assert_allclose(ipi.solve(problem).value(x), np.expm1(-0.3 * times) / 0.3, atol=0.02)
