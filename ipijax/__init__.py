@@ -4,6 +4,7 @@ from . import paper, plot, systems
 from .baselines import LQR, lqr, regret
 from .bases import Basis, Features, Gaussians, Grid, Network, Polynomials, Splines
 from .compare import compare
+from .files import pickling as _pickling
 from .files.export import export_policy
 from .files.read_log import read_log
 from .files.store import load, save
@@ -13,7 +14,8 @@ from .problem.penalties import QuadraticPenalty, SaturatingPenalty
 from .problem.problem import Problem
 from .problem.structure import ControlAffine, Decomposed, Separable
 from .rollout import Rollout, rollout
-from .sensitivity import Sensitivity, sensitivity
+from .sensitivity import sensitivity
+from .sensitivity_table import Sensitivity
 from .solution import Evaluation, Solution
 from .solve import evaluate, solve
 from .sweep import sweep
@@ -21,6 +23,8 @@ from .systems import lqr_problem
 from .verdict.result import Code, SolveError
 from .windows.behaviour import Held, Probing
 from .windows.episode import Episode
+
+_pickling.register()
 
 __all__ = [
     "IAPI",

@@ -101,19 +101,3 @@ def rms(values: Array, axis: int | None = None) -> Array:
 def span(values: Array) -> Array:
     """The range of the values, or what rounding leaves of it if they are all equal."""
     return jnp.maximum(jnp.ptp(values), 1e-7 * jnp.max(jnp.abs(values)) + 1e-300)
-
-
-def opaque(tree: Any) -> Any:
-    """The same matrices, in a form that the compiler cannot see to be uniform.
-
-    The CPU compiler of jax 0.10.2 returns garbage for some large products with a uniform constant,
-    which is what weights may become when a user's jitted function closes over them. An
-    optimisation barrier does not prevent that; adding zeros that differ by position does.
-    """
-
-    def hide(leaf: Any) -> Any:
-        if np.ndim(leaf) < 2 or not jnp.issubdtype(leaf.dtype, jnp.floating):
-            return leaf
-        return leaf + 0.0 * jnp.arange(float(leaf.size)).reshape(leaf.shape)
-
-    return jax.tree.map(hide, tree)

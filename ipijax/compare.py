@@ -19,8 +19,8 @@ def compare(
     """Solve with each method twice, and tabulate how it did.
 
     The columns are ``compile_time`` (the first call less the second) and ``run_time`` (the second)
-    in seconds, ``error``, ``closed_loop_return`` (the mean from the box) and ``result``. A method
-    that fails or refuses the problem has a row that says why.
+    in seconds, ``error``, ``closed_loop_return`` (the mean from the box, or NaN from logs) and
+    ``result``. A method that fails or refuses the problem has a row that says why.
 
     Args:
         methods: Methods, or a mapping from the names of the rows to methods.
@@ -42,7 +42,7 @@ def compare(
                 "compile_time": max(first - second, 0.0),
                 "run_time": second,
                 "error": float(solution.error),
-                "closed_loop_return": float(solution.verdict.mean_return),
+                "closed_loop_return": float(getattr(solution.verdict, "mean_return", "nan")),
                 "result": solution.result.name,
             }
         )

@@ -1,10 +1,7 @@
-"""Compiling the core, and staying clear of a faulty pass in XLA's CPU compiler.
+"""Compiling the core.
 
-In jax 0.10.2 and 0.11.2 that compiler hands large sums, with the elementwise work before them, to
-a library that silently gets some of them wrong: the sum of log1p(x) + log1p(−x) is one, and a
-product with a uniform constant another. Ordinary calls are compiled with that pass off. Under a
-user's own ``jit`` no option can be set, so the core also avoids giving it such sums: see `total`
-and `ipijax.arrays.opaque`.
+Ordinary calls are compiled with options, one of which turns off the faulty pass that
+`ipijax.guard` describes. Under a user's transform no option can be set, and the guard stands in.
 """
 
 import functools
@@ -17,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .checks import is_transformed
+from .guard import guarded
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -33,7 +31,7 @@ def compiled(function: _F, static: tuple[str, ...] = (), light: bool = False) ->
 
     ``light`` marks a function that does so little work that optimising it would never pay.
     """
-    nested = jax.jit(function, static_argnames=static)
+    nested = jax.jit(guarded(function), static_argnames=static)
     outermost = functools.cache(
         lambda: jax.jit(function, static_argnames=static, compiler_options=_options(light))
     )
@@ -67,8 +65,7 @@ def _is_known(option: tuple[str, Any]) -> bool:
 
 
 def total(terms: Array) -> Array:
-    """The sum over the first axis, written out if it is short and otherwise as a loop."""
+    """The sum over the first axis, written out if it is short, so that it fuses over a batch."""
     if 0 < len(terms) <= _MOST_UNROLLED:
         return functools.reduce(operator.add, jnp.unstack(terms))
-    start = jnp.zeros(terms.shape[1:], terms.dtype)
-    return jax.lax.scan(lambda so_far, term: (so_far + term, None), start, terms)[0]
+    return jnp.sum(terms, axis=0)

@@ -8,19 +8,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .arrays import CHUNK, chunked_map, opaque
+from .arrays import CHUNK, chunked_map
 from .checks import as_floats, require_x64
 from .compiler import compiled
 
 
 @compiled
 def _apply(single: Callable[..., Array], *points: Array) -> Array:
-    single = opaque(single)
+    def checked(*point: Array) -> Array:
+        # A search over actions would turn a dead sensor's NaN into an action.
+        return jnp.where(jnp.isnan(jnp.concatenate(point)).any(), jnp.nan, single(*point))
+
     batch = jnp.broadcast_shapes(*(point.shape[:-1] for point in points))
     if not batch:
-        return single(*points)
+        return checked(*points)
     flat = [jnp.broadcast_to(p, (*batch, p.shape[-1])).reshape(-1, p.shape[-1]) for p in points]
-    out = chunked_map(single, *flat, chunk=4 * CHUNK)
+    out = chunked_map(checked, *flat, chunk=4 * CHUNK)
     return out.reshape(*batch, *out.shape[1:])
 
 

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .figures import subplots
 from .rollout import Rollout
 from .solution import Answer, Solution
 
 if TYPE_CHECKING:
-    import pandas as pd
     from matplotlib.axes import Axes
 
 _RESOLUTION = 121
@@ -54,7 +54,7 @@ def trajectories(paths: Rollout | Mapping[str, Rollout], axs: Any = None) -> Any
     first = next(iter(named.values()))
     labels = [f"{v}[{k}]" for v, a in (("x", first.x), ("u", first.u)) for k in range(a.shape[-1])]
     if axs is None:
-        axs = _subplots(len(labels), 1, sharex=True, figsize=(7, 1 + 1.6 * len(labels)))
+        axs = subplots(len(labels), 1, sharex=True, figsize=(7, 1 + 1.6 * len(labels)))
     for number, (name, path) in enumerate(named.items()):
         signals = np.concatenate([path.x, path.u], axis=-1).reshape(-1, len(path.t), len(labels))
         for k, (ax, label) in enumerate(zip(axs, labels, strict=False)):
@@ -68,31 +68,11 @@ def trajectories(paths: Rollout | Mapping[str, Rollout], axs: Any = None) -> Any
 
 def convergence(solution: Solution, ax: "Axes | None" = None) -> "Axes":
     """How far each round moved the value, as a share of its range."""
-    ax = ax or _subplots()
+    ax = ax or subplots()
     changes = np.maximum(solution.history.changes, 1e-17)
     ax.semilogy(np.arange(1, len(changes) + 1), changes, marker=".", label=solution.method.name)
     ax.set(xlabel="round", ylabel="change of the value")
     return ax
-
-
-def sensitivities(table: "pd.DataFrame") -> Any:
-    """The table of `ipijax.sensitivity` as bars."""
-    axs = _subplots(1, 2, sharey=True, figsize=(8, 1.5 + 0.3 * len(table)))
-    labels = [label.replace("$", r"\$") for label in table.index]
-    for ax, name, error in zip(
-        axs, ("derivative", "elasticity"), ("error", "elasticity_error"), strict=True
-    ):
-        ax.barh(labels, table[name], xerr=table[error], capsize=3)
-        ax.axvline(0, color="black", linewidth=0.8)
-        ax.set_xlabel(name)
-    axs[0].invert_yaxis()
-    return axs
-
-
-def _subplots(*shape: int, **options: Any) -> Any:
-    import matplotlib.pyplot as plt  # Slow to import, and it picks a backend.
-
-    return plt.subplots(*shape, layout="constrained", **options)[1]  # type: ignore[call-overload]
 
 
 def _field(
@@ -104,7 +84,7 @@ def _field(
     at: Any,
     style: dict[str, Any],
 ) -> "Axes":
-    box, ax = answer.states, ax or _subplots()
+    box, ax = answer.states, ax or subplots()
     ticks = np.linspace(box.low, box.high, _RESOLUTION)
     if box.size == 1:
         ax.plot(ticks[:, 0], function(ticks), **style)

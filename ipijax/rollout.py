@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .arrays import opaque
 from .checks import as_count, as_floats, is_traced, require_positive
 from .compiler import compiled_with
 from .flow.solvers import Rodas3
@@ -86,7 +85,6 @@ def _rollout(
     stiff: bool,
     transformed: bool,
 ) -> Rollout:
-    plant, policy = opaque((plant, policy))
     box, shares = jax.lax.stop_gradient(plant.states), np.linspace(0, 1, points)
 
     # Time and state are scaled to order one, so that one tolerance suits any units.

@@ -18,8 +18,9 @@ from .methods.plan import Weights
 from .problem.box import Box
 from .problem.plant import Plant
 from .report import report
+from .sensitivity_table import Sensitivity, Study
 from .verdict.judge import Verdict
-from .verdict.result import Code, Result
+from .verdict.result import Code, Result, SolveError
 
 
 class Iterate(NamedTuple):
@@ -78,6 +79,7 @@ class Answer(eqx.Module):
         verdict: The evidence in full.
         tolerance: The error that counts as a success.
         states: The problem's box.
+        study: What `sensitivity` needs, if there is a model.
     """
 
     value: StateFunction
@@ -85,6 +87,7 @@ class Answer(eqx.Module):
     verdict: Verdict
     tolerance: Array
     states: Box
+    study: Study | None
 
     @property
     def success(self) -> Array:
@@ -101,6 +104,22 @@ class Answer(eqx.Module):
         """A code with a message."""
         return Result(self.verdict.code)
 
+    def sensitivity(self, x: Any = None) -> Sensitivity:
+        """The value's derivative in every number of the problem's ``args``, without solving again.
+
+        Args:
+            x: A state, or states to average the value over; by default points across the box.
+        """
+        if self.study is None:
+            raise ValueError("Sensitivities need a model, and this answer came from logs.")
+        if is_traced(self) or np.ndim(self.success):
+            raise ValueError(
+                "sensitivity needs one concrete answer. Under a transform use jax.grad."
+            )
+        if not self.success:
+            raise SolveError(f"A failed answer has no true derivatives.\n{self}", self)
+        return self.study.at(x)
+
     def __getitem__(self, index: int) -> Self:
         """One answer of a batch."""
         if not np.ndim(self.verdict.code):
@@ -112,6 +131,13 @@ class Answer(eqx.Module):
         if is_traced(self.verdict) or np.ndim(self.verdict.code):
             return f"{type(self).__name__}(result={self.result}, error={self.error})"
         return report(self)
+
+
+class _Gain(eqx.Module):
+    policy: StateFunction
+
+    def __call__(self, x: Array) -> Array:
+        return -jax.jacfwd(self.policy)(x)
 
 
 class Solution(Answer):
@@ -128,6 +154,10 @@ class Solution(Answer):
     iterations: Array
     history: History
     settled: Array
+
+    def gain(self, x: Any) -> Array:
+        """The local feedback gain −∂u/∂x, of shape (m, n) after any batch axes of the state."""
+        return StateFunction(_Gain(self.policy), self.policy.states)(x)
 
     @property
     def regret(self) -> Array:

@@ -13,7 +13,15 @@ from jax.sharding import Mesh
 
 from . import logs
 from .checks import as_count, as_floats, constant, is_traced, is_transformed, require_positive
-from .core.attempt import Attempt, Task, reported_value, single_attempt
+from .core.attempt import (
+    Attempt,
+    Task,
+    bench_of,
+    closed_loop,
+    is_smooth,
+    reported_value,
+    single_attempt,
+)
 from .core.derivatives import differentiable_if
 from .core.rounds import opening_inertia
 from .function import StateFunction
@@ -26,8 +34,10 @@ from .progress import Progress
 from .search.driver import Search
 from .search.planning import planned
 from .search.survey import Survey, survey
+from .sensitivity_table import Study
 from .solution import Answer, Evaluation, History, Solution
 from .verdict.faults import refuse_faults
+from .verdict.recovery import with_recovery
 from .verdict.result import MESSAGES, Code, SolveError
 
 _TOLERANCE = 0.01
@@ -81,12 +91,16 @@ def solve(
         if data is None:
             task = Task(plant, initial, limit, rounds, progress.round)
             attempt = _answer(task, method, budget, progress)
+            if searching and not is_transformed((plant, attempt.policy)):
+                bench = bench_of(plant, attempt.method)
+                verdict = with_recovery(jax.device_get(attempt.verdict), bench, attempt.policy)
+                attempt = attempt._replace(verdict=verdict)
         else:
             assert initial is not None
             attempt = logs.learn(
                 plant, method, initial, data, limit, budget, rounds, progress.round
             )
-    return _checked(_solution(plant, attempt, limit, rounds), throw)
+    return _checked(_solution(problem, plant, attempt, limit, rounds), throw)
 
 
 def evaluate(
@@ -122,9 +136,11 @@ def evaluate(
         name: StateFunction(_guarded(valid, f), n, m if isinstance(f, OverActions) else None)
         for name, f in attempt.method.extras(attempt.critic).items()
     }
-    value = StateFunction(_guarded(valid, reported_value(plant, attempt)), n)
+    value = StateFunction(_guarded(valid, reported_value(plant, attempt, 0)), n)
+    study = _study(problem, plant, attempt)
     return _checked(
-        Evaluation(value, attempt.method, attempt.verdict, limit, plant.states, functions), throw
+        Evaluation(value, attempt.method, attempt.verdict, limit, plant.states, study, functions),
+        throw,
     )
 
 
@@ -211,14 +227,23 @@ def _without_limits(found: Attempt) -> Attempt:
     return found._replace(verdict=dataclasses.replace(found.verdict, code=code))
 
 
+def _study(problem: Problem, plant: Plant, attempt: Attempt) -> Study | None:
+    return attempt.paths and Study.of(problem, closed_loop(plant, attempt))
+
+
 def _guarded(valid: Array, tree: Any) -> Any:
     return differentiable_if(valid, tree) if is_traced(tree) else tree
 
 
-def _solution(plant: Plant, attempt: Attempt, tolerance: Any, rounds: int | None) -> Solution:
+def _solution(
+    problem: Problem, plant: Plant, attempt: Attempt, tolerance: Any, rounds: int | None
+) -> Solution:
     run, method, n = attempt.run, attempt.method, plant.states.size
     assert run is not None
     valid = attempt.verdict.code == Code.SUCCESS
+    settled = run.differentiable
+    if rounds is None and not method.recipe and attempt.paths is not None:
+        settled = settled & is_smooth(plant, attempt)
     history = History(
         run.changes, run.trail, run.first, attempt.initial, method, plant.seen_by(method.model_free)
     )
@@ -229,15 +254,16 @@ def _solution(plant: Plant, attempt: Attempt, tolerance: Any, rounds: int | None
         start = constant(run.weights)
         method = method.with_plan(start=start, fitter=fitter, inertia=inertia, decay=np.array(0.5))
     return Solution(
-        value=StateFunction(_guarded(valid, reported_value(plant, attempt)), n),
+        value=StateFunction(_guarded(valid, reported_value(plant, attempt, rounds)), n),
         method=method,
         verdict=attempt.verdict,
         tolerance=tolerance,
         states=plant.states,
-        policy=StateFunction(_guarded(valid & run.differentiable, attempt.policy), n),
+        study=_study(problem, plant, attempt),
+        policy=StateFunction(_guarded(valid & settled, attempt.policy), n),
         iterations=run.rounds,
-        history=_guarded(valid & run.differentiable, history),
-        settled=run.differentiable,
+        history=_guarded(valid & settled, history),
+        settled=settled,
     )
 
 

@@ -7,7 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ..arrays import span
 from ..checks import constant, is_traced, is_transformed
+from ..compiler import compiled_with
 from ..flow.paths import Paths
 from ..improvement.regulated import regulated, unregulated
 from ..methods.base import Method, Policy
@@ -21,7 +23,12 @@ from ..verdict.rivals import contest
 from .evaluation import fit_critic
 from .loop import Run, iterate
 from .rounds import acting_policy
-from .values import Confined, LookingAhead, SimulatedSlopes, Value
+from .slopes import Loop
+from .values import Confined, LookingAhead, Value
+
+# Each derivative of a fit loses one to two digits, so two are true to 5% only below this error.
+_SMOOTH = 1e-4
+_ENDS = 15
 
 
 class Task(NamedTuple):
@@ -132,21 +139,51 @@ def single_attempt(task: Task, method: Method) -> Attempt:
     return contested(task, found, lqr.returns, (given or lqr).returns)
 
 
-def reported_value(plant: Plant, found: Attempt) -> Value:
-    """The value that was judged, with true derivatives, and NaN where nothing was fitted."""
-    method, plan, value = found.method, found.method.plan, _looking_ahead(plant, found)
-    if found.paths is None:
-        return value
-    if (plan.fitter.scheduled or plan.horizon) and is_traced((plant, found.policy)):
-        loop = plant, found.policy, method.time_scale, plan.stiff, plan.fitter.switching
-        value = SimulatedSlopes(value, found.value, *loop)
-    # A quadratic is the true value of a linear loop everywhere.
-    exact = (
-        plant.linear_quadratic
-        and method.basis.extrapolates
-        and (found.run is not None or found.policy.function.formula.degree(0) <= 1)
+def closed_loop(plant: Plant, found: Attempt) -> Loop:
+    """The attempt's loop, from which the derivatives of its value come."""
+    plan, paths = found.method.plan, found.paths
+    settled = found.run is None or found.run.differentiable
+    duration, spread = _extent(paths, constant(plan.units.time))
+    return Loop(
+        plant=plant,
+        policy=found.policy,
+        value=_looking_ahead(plant, found),
+        critic=found.value,
+        time_scale=constant(plan.units.time),
+        duration=duration,
+        ends=paths.ends[:_ENDS],
+        spread=spread,
+        smooth=settled & is_smooth(plant, found),
+        stiff=plan.stiff,
+        switching=plan.fitter.switching,
     )
-    return value if exact or method.recipe else Confined(value, _region(plant, method))
+
+
+@compiled_with(light=True)
+def _extent(paths: Paths, time_scale: Array) -> tuple[Array, Array]:
+    # A cost is a square, so a state, and with it a derivative, takes twice as long to settle.
+    return 2.5 * jnp.max(paths.settling_times(time_scale, 1e-3)), span(paths.returns)
+
+
+def is_smooth(plant: Plant, found: Attempt) -> Any:
+    """Whether the fit is close enough, by a basis rich enough, to bear two derivatives."""
+    n, basis = plant.states.size, found.method.basis
+    # A quadratic may hold the value by luck, and nothing of how the value changes.
+    rich = plant.linear_quadratic or basis.count > (n + 1) * (n + 2) // 2
+    return (found.verdict.error < _SMOOTH) & (rich and found.method.plan.horizon is None)
+
+
+def reported_value(plant: Plant, found: Attempt, rounds: int | None) -> Value:
+    """The value that was judged, with true derivatives, and NaN where nothing was fitted."""
+    method, value = found.method, _looking_ahead(plant, found)
+    # A quadratic is the true value of a linear loop everywhere, whatever its numbers.
+    linear = found.run is not None or found.policy.function.formula.degree(0) <= 1
+    exact = plant.linear_quadratic and method.basis.extrapolates and linear
+    if found.paths is None or exact or method.recipe:
+        return value
+    if is_traced((plant, found.policy)) and (not rounds or method.plan.fitter.scheduled):
+        value = closed_loop(plant, found)
+    return Confined(value, _region(plant, method))
 
 
 def _looking_ahead(plant: Plant, found: Attempt) -> Value:

@@ -1,6 +1,5 @@
 """Derivatives of a fixed point, and the refusal of derivatives that would be wrong."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -49,24 +48,6 @@ def implicit(advance: Callable[[Any], Any], point: Any, settled: Array) -> Any:
         lambda operator, right: jax.lax.custom_linear_solve(operator, right, series, series),
     )
     return unravel(root)
-
-
-def first_order_only(function: Callable[[Any, Array], Array], source: Any, x: Array) -> Array:
-    """Zero, with the first derivative of ``function(source, x)`` in the source and NaN for more."""
-    return _zero_with_slopes(function, source, jax.lax.stop_gradient(x))
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _zero_with_slopes(function: Callable[[Any, Array], Array], source: Any, x: Array) -> Array:
-    return jnp.zeros(())
-
-
-@_zero_with_slopes.defjvp
-def _zero_with_slopes_jvp(function: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    source, x = primals
-    _, slope = jax.jvp(lambda s: function(s, x), (jax.lax.stop_gradient(source),), tangents[:1])
-    one = differentiable_if(jnp.array(False), tied_to(source, jnp.ones(())))
-    return _zero_with_slopes(function, *primals), slope * one
 
 
 def tied_to(source: Any, tree: Any) -> Any:

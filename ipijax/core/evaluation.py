@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..arrays import opaque
 from ..compiler import compiled
 from ..fitters.rows import Equations, Rows
 from ..methods.base import Method, Policy
@@ -25,7 +24,6 @@ def equations(plant: Plant, method: Method, policy: Policy, rows: Rows) -> Equat
 @compiled
 def fit_critic(plant: Plant, method: Method, policy: Policy, prepared: Any, guess: Any) -> Any:
     """The critic of a policy, to be reported: without viscosity or inertia."""
-    plant, method, policy, guess = opaque((plant, method, policy, guess))
     method, request = stretched(method), Request(policy, guess, jnp.array(0), jnp.array(True))
     rows = method.plan.source.supply(plant, method, prepared, request).rows
     asked = equations(plant, method, policy, rows)

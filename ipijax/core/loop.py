@@ -1,6 +1,5 @@
 """The policy-iteration loop, driven by Python on concrete numbers and by XLA under a transform."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..arrays import opaque
 from ..checks import constant, is_transformed
+from ..compiler import compiled, compiled_with
 from ..methods.base import Method, Policy
 from ..methods.plan import Weights
 from ..problem.plant import Plant
@@ -127,10 +126,9 @@ def _to_host(state: State) -> State:
     return scalars._replace(weights=state.weights, progress=state.progress, values=state.values)
 
 
-@functools.partial(jax.jit, static_argnames=("rounds", "frozen"))
+@compiled_with("rounds", "frozen")
 def _unrolled(plant: Plant, method: Method, initial: Policy, rounds: int, frozen: bool) -> Run:
     """Exactly ``rounds`` rounds, as one differentiable program."""
-    plant, method, initial = opaque((plant, method, initial))
     advance = _round(plant, method, initial, method.plan.source.prepare(plant, method))
     first = jax.tree.map(jnp.asarray, first_state(plant, method, True, frozen))
 
@@ -142,10 +140,9 @@ def _unrolled(plant: Plant, method: Method, initial: Policy, rounds: int, frozen
     return _as_it_stands(method, first, before, state, trail, changes)
 
 
-@functools.partial(jax.jit, static_argnames="frozen")
+@compiled_with("frozen")
 def _converged(plant: Plant, method: Method, initial: Policy, frozen: bool) -> State:
     """The state at which more rounds would not help. It has no derivatives."""
-    plant, method, initial = opaque((plant, method, initial))
     return jax.lax.while_loop(
         lambda state: ~finished(method, state),
         _round(plant, method, initial, method.plan.source.prepare(plant, method)),
@@ -160,10 +157,9 @@ def _round(
     return lambda state: step(plant, method, initial, prepared, state, viscosity)
 
 
-@jax.jit
+@compiled
 def _at_rest(plant: Plant, method: Method, initial: Policy, state: State) -> Run:
     """A converged state, with the derivatives of a fixed point."""
-    plant, method, initial = opaque((plant, method, initial))
     prepared = method.plan.source.prepare(plant, method)
     advance = _round(plant, method, initial, prepared)
     at_rest, state = settled(state), state._replace(inertia=jnp.zeros(()), fresh=jnp.array(False))

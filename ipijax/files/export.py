@@ -37,10 +37,15 @@ def export_policy(solution: Any, path: str | os.PathLike[str], *, force: bool = 
         raise ValueError(f"Cannot export to {path}: end the name in .py for NumPy or .c for C.")
     # Only numbers are quoted, so that no text of the user's can end up in source code.
     low, high = domain_of(solution)
+    outcome = "The solution passed its checks."
+    if not solution.success:
+        outcome = "WARNING: the solution FAILED its checks, and was exported by force."
+    elif np.isinf(getattr(solution, "tolerance", 0)):
+        outcome = "WARNING: the policy is admissible, but was held to no tolerance and may be poor."
+    regret = float(getattr(solution, "regret", np.nan))
     notes = [
-        "The solution passed its checks."
-        if solution.success
-        else "WARNING: the solution FAILED its checks, and was exported by force.",
+        outcome,
+        *[f"Measured regret: {regret:.2g} of the mean cost."] * (not np.isnan(regret)),
         f"Estimated error of the value: {float(solution.error):.2g} of its range.",
         "It was fitted on:",
         *(f"    {a:.6g} <= x[{i}] <= {b:.6g}" for i, (a, b) in enumerate(np.c_[low, high])),

@@ -71,11 +71,6 @@ def evaluate(
         case "take":
             index = xp.where(args[1] > 0, xp.minimum(args[1], x.size - 1.0), 0.0)
             return xp.take(x, index.astype(np.int32), mode="clip")
-        case "matmul" if xp is jnp:
-            # The CPU compiler of jax 0.10.2 returns garbage for some products with a matrix that
-            # it knows to be uniform, optimisation barrier or not. These zeros hide that.
-            zeros = 0.0 * jnp.arange(x.shape[2], dtype=np.float64)
-            return jnp.matmul(x + zeros[None, None, :], args[1] + zeros[None, :, None])
         case "where":
             return xp.where(x != 0, args[1], args[2])
         case "single":

@@ -35,8 +35,8 @@ _NO_CALLBACKS = "A file cannot call back into Python. " + _REWRITE
 def lower(function: Callable[[jax.Array], Any], states: int) -> Program:
     """The program for a function of a state. Raises `Unsupported` if there is none."""
     # JAX caches traces by the function's identity; a fresh lambda sees today's globals.
-    jaxpr = jax.make_jaxpr(lambda x: function(x))(jax.ShapeDtypeStruct((states,), np.float64))
-    (output,) = _walk(jaxpr, [Node("state", (states,))])
+    traced = jax.jit(lambda x: function(x)).trace(jax.ShapeDtypeStruct((states,), np.float64))
+    (output,) = _walk(traced.lojax.jaxpr, [Node("state", (states,))])
     return schedule(_node(output), states)
 
 
@@ -72,6 +72,11 @@ def _node(value: Any) -> Node:
 
 def _equation(eqn: Any, args: list[Any]) -> list[Any]:
     name = eqn.primitive.name
+    if (
+        name == "reduce_precision"
+        and eqn.params["mantissa_bits"] < np.finfo(eqn.invars[0].aval.dtype).nmant
+    ):
+        raise Unsupported("It has no portable form. " + _REWRITE)
     if name in _CONTROL:
         return _CONTROL[name](eqn, args)
     if "callback" in name:

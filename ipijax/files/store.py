@@ -18,6 +18,9 @@ from ipijax.files.interpreter import Interpreter
 from ipijax.files.program import Block, Loop, Program, Step, validate
 from ipijax.function import StateFunction
 
+# Figures that a file need not hold.
+_OPTIONAL = ("regret", "tolerance")
+
 
 class Domain(NamedTuple):
     """The corners of the region on which a solution was fitted."""
@@ -31,7 +34,7 @@ class LoadedSolution(eqx.Module):
 
     Attributes:
         policy, value: Functions of a state, or of states with any leading batch axes.
-        error, regret, success: The verdict on the solution that was saved.
+        error, regret, tolerance, success: The verdict on the solution that was saved.
         domain: The region on which it was fitted, with corners `low` and `high`.
         report: What printing it showed.
     """
@@ -40,6 +43,7 @@ class LoadedSolution(eqx.Module):
     value: StateFunction
     error: jax.Array
     regret: jax.Array
+    tolerance: jax.Array
     success: jax.Array
     domain: Domain
     report: str = eqx.field(static=True)
@@ -66,7 +70,8 @@ def save(path: str | os.PathLike[str], solution: Any, *, force: bool = False) ->
     require_success(solution, force)
     arrays = [np.array(float(solution.error)), *domain_of(solution)]
     header: dict[str, Any] = {"success": bool(solution.success), "report": str(solution)}
-    header["regret"] = _place(np.array(float(getattr(solution, "regret", np.nan))), arrays)
+    for name in _OPTIONAL:
+        header[name] = _place(np.array(float(getattr(solution, name, np.nan))), arrays)
     for name in ("policy", "value"):
         program = capture(solution, name)
         header[name] = {
@@ -90,9 +95,12 @@ def load(path: str | os.PathLike[str]) -> LoadedSolution:
         header, arrays = container.unpack(*content)
         error, low, high = arrays[:3]
         success, report = header["success"], header["report"]
-        regret = arrays[integers([header["regret"]])[0]] if "regret" in header else np.array(np.nan)
+        regret, tolerance = (
+            arrays[integers([header[name]])[0]] if name in header else np.array(np.nan)
+            for name in _OPTIONAL
+        )
         described = isinstance(success, bool) and isinstance(report, str)
-        described &= error.ndim == regret.ndim == 0
+        described &= error.ndim == regret.ndim == tolerance.ndim == 0
         if not (described and low.ndim == 1 and low.shape == high.shape):
             raise ValueError("its verdict or its domain is malformed")
         policy = _program(header["policy"], arrays, low.size, rank=1)
@@ -104,6 +112,7 @@ def load(path: str | os.PathLike[str]) -> LoadedSolution:
         value=StateFunction(Interpreter(value), states=low.size),
         error=jnp.asarray(error),
         regret=jnp.asarray(regret),
+        tolerance=jnp.asarray(tolerance),
         success=jnp.asarray(success),
         domain=Domain(jnp.asarray(low), jnp.asarray(high)),
         report=report,

@@ -12,7 +12,7 @@ from jax import Array
 from jax.scipy.linalg import cho_solve
 from jax.sharding import Mesh
 
-from ..arrays import chunked_map, in_chunks, opaque
+from ..arrays import chunked_map, in_chunks
 from ..bases import Basis
 from ..compiler import total
 from ..devices import gathered, spread
@@ -134,7 +134,7 @@ class _System(eqx.Module):
         """Ψ'(Ψw − b), with no design matrix and no features kept beyond a chunk."""
 
         def loss(vector: Array) -> Array:
-            critic = opaque(self.unknowns.unpack(vector))
+            critic = self.unknowns.unpack(vector)
             residual = jax.checkpoint(lambda row: row.residual(self.basis, critic))
             residuals = [chunked_map(residual, g.batch) for g in (*self.groups, self.boundary)]
             return jnp.sum(jnp.concatenate(residuals) ** 2) / 2

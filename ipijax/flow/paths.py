@@ -24,7 +24,7 @@ from .solvers import Rodas3, Tsitouras
 #: The ends of the segments, in units of the plant's time scale.
 SEGMENT_ENDS = 2.0 ** (np.arange(-6, 66) / 2)
 
-_MOST_STEPS = 16_000
+MOST_STEPS = 16_000
 _STEPS_IN_PLACE = 1024  # A path that chatters in place this long does so to its segment's end.
 _STEPS_TO_SETTLE = 200  # The most that are spent to see paths rest, once every return is known.
 _STEPS_ASTRAY = 1000  # The most that are spent once an undiscounted path is astray and losing.
@@ -115,6 +115,7 @@ def follow(
     time_scale: Array,
     accuracy: Any,
     least_scale: Any,
+    most_steps: Any,
     stiff: bool,
     policy_axis: int | None = None,
 ) -> Paths:
@@ -136,8 +137,8 @@ def follow(
         scale = jnp.minimum(span(returns), 10 * jnp.median(jnp.where(usable, paths.y[:, -1], 0)))
         scale = jnp.maximum(jnp.where(scale > 0, scale, span(returns)), least_scale)
         moving = usable & ~(paths.converged & (paths.settled | (distance(paths.y[:, :n]) > _FAR)))
-        astray = jnp.where(loop.steps_astray > 0, _STEPS_ASTRAY - loop.steps_astray, _MOST_STEPS)
-        budget = jnp.minimum(_MOST_STEPS - loop.steps, astray)
+        astray = jnp.where(loop.steps_astray > 0, _STEPS_ASTRAY - loop.steps_astray, most_steps)
+        budget = jnp.minimum(most_steps - loop.steps, astray)
         paths, steps = jax.vmap(cross, (policy_axis, 0, 0, None, None, None, None))(
             policy, paths, moving, times[k], times[k + 1], scale, budget
         )
@@ -158,7 +159,7 @@ def follow(
         )
 
     def unfinished(loop: _Loop) -> Array:
-        within = (loop.steps < _MOST_STEPS) & (loop.steps_astray < _STEPS_ASTRAY)
+        within = (loop.steps < most_steps) & (loop.steps_astray < _STEPS_ASTRAY)
         return loop.going & within & (loop.steps_to_settle < _STEPS_TO_SETTLE)
 
     zeros, none, never = jnp.zeros(count), jnp.zeros(count, int), jnp.zeros(count, bool)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..arrays import chunked_map, opaque, scatter
+from ..arrays import chunked_map, scatter
 from ..compiler import compiled, compiled_with
 from ..fitters.rows import Rows
 from ..methods.base import Method, Policy
@@ -177,7 +177,6 @@ def _probe(
 @compiled
 def _rows(plant: Plant, method: Method, policy: Policy, logged: Window) -> tuple[Rows, Array]:
     """The policy's Bellman equations, and its own reward at each step."""
-    plant, method, policy = opaque((plant, method, policy))
     rewards = chunked_map(lambda x: _reward(plant, method, x, policy(x)), logged.x[:, 0])
     return off_policy_rows(plant, method, policy, logged), rewards
 

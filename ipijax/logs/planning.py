@@ -86,6 +86,7 @@ def planned(
 ) -> Setup:
     """The method with every setting chosen for these steps."""
     box, m, local = plant.states, plant.actions.size, is_local(rung.basis)
+    chosen = method.plan.chosen if method.plan else method.unset
     noise = sensor_noise(steps, box)
     times = time_scales(steps, box, noise)
     scale = _rounded(times.min()) if method.time_scale is None else float(method.time_scale)
@@ -108,6 +109,7 @@ def planned(
     goal = target.goal
     plan = LoggedPlan(
         source=Logged(),
+        chosen=chosen,
         domain=domain,
         usual=usual,
         starts=Points(anchors),

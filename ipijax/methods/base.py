@@ -85,9 +85,17 @@ class Method(eqx.Module):
             raise ValueError(f"Simpson's rule needs an even number of steps, not {self.steps}.")
 
     def replace(self, **settings: Any) -> Self:
-        """A copy with other settings. The solver plans it afresh."""
-        settings.setdefault("plan", None)
-        return dataclasses.replace(self, **settings)
+        """A copy with other settings. The solver's choices, the basis apart, are made afresh."""
+        afresh = dict.fromkeys(("plan", *(self.plan.chosen if self.plan else ())))
+        return dataclasses.replace(self, **afresh | settings)
+
+    @property
+    def unset(self) -> tuple[str, ...]:
+        """The settings, the basis apart, that are left to the solver."""
+        names = [
+            f.name for f in dataclasses.fields(self) if f.name not in ("basis", "mesh", "plan")
+        ]
+        return tuple(name for name in names if getattr(self, name) is None)
 
     def with_plan(self, **choices: Any) -> Self:
         """A copy with some of its plan changed."""

@@ -50,6 +50,7 @@ class Plan(eqx.Module):
         horizon: If set, the value looks ahead along the closed loop as far as this says.
         stand_in: The name of the controller that earned more than the fit, and took its place.
         handover: If set, the distance from the goal within which LQR acts, in half-widths.
+        chosen: The names of the method's settings that the solver filled in.
         stride: If set, on-policy windows are cut short to move at most this many half-widths.
         logged: Windows from logs, one for each start, to use in place of simulated ones.
     """
@@ -73,6 +74,7 @@ class Plan(eqx.Module):
     horizon: Horizon | None = None
     stand_in: str | None = eqx.field(static=True, default=None)
     handover: Any = None
+    chosen: tuple[str, ...] = eqx.field(static=True, default=())
     stride: Any = None
     logged: Window | None = eqx.field(default=None, repr=False)
 

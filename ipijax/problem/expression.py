@@ -39,6 +39,7 @@ class _Step(NamedTuple):
     params: dict[str, Any]
     inputs: tuple[Any, ...]  # Slots, or literals that are part of the formula.
     outputs: tuple[_Slot, ...]
+    rule: Any
 
 
 class Formula:
@@ -52,7 +53,10 @@ class Formula:
         self._inputs = [self._slot() for _ in closed.in_avals]
         (self._output,) = self._inline(closed, self._inputs)
         self._steps = _needed(self._steps, self._output)
-        steps = [(s.primitive, _fingerprint(s.params), _fingerprint(s.inputs)) for s in self._steps]
+        steps = [(s.primitive, _fingerprint((s.params, s.inputs)), s.rule) for s in self._steps]
+        arrays = [jax.typeof(array) for array in self._arrays.values()]
+        #: The shapes and types of what `run` takes.
+        self.operands = jax.typeof(np.zeros(len(self._scalars))), arrays, closed.in_avals
         self._key = (tuple(steps), _fingerprint(self._output), *self._arrays, None, *self._scalars)
         self._hash = hash(self._key)
 
@@ -61,6 +65,9 @@ class Formula:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Formula) and self._key == other._key
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Formula":
+        return self
 
     def take_numbers(self) -> tuple[np.ndarray, tuple[Any, ...]]:
         """Hand over the literals and captured arrays; compilation caches must not keep them."""
@@ -75,7 +82,7 @@ class Formula:
         def read(operand: Any) -> Any:
             return values[operand] if isinstance(operand, _Slot) else operand
 
-        for primitive, params, operands, outputs in self._steps:
+        for primitive, params, operands, outputs, _ in self._steps:
             out = primitive.bind(*map(read, operands), **primitive.get_bind_params(params))
             values.update(zip(outputs, out if primitive.multiple_results else [out], strict=True))
         return read(self._output)
@@ -83,7 +90,7 @@ class Formula:
     def degree(self, *positions: int) -> float:
         """An upper bound on the polynomial degree in some inputs; infinite if none is evident."""
         degrees: dict[_Slot, float] = {self._inputs[position]: 1 for position in positions}
-        for primitive, params, operands, outputs in self._steps:
+        for primitive, params, operands, outputs, _ in self._steps:
             known = [degrees.get(o, 0) if isinstance(o, _Slot) else 0 for o in operands]
             name, degree = primitive.name, math.inf
             if not any(known):
@@ -143,7 +150,8 @@ class Formula:
                 outputs = self._inline(plain, operands)
             else:
                 outputs = [self._slot() for _ in eqn.outvars]
-                self._steps.append(_Step(eqn.primitive, eqn.params, (*operands,), (*outputs,)))
+                step = eqn.primitive, eqn.params, (*operands,), (*outputs,), _rule(eqn, True)
+                self._steps.append(_Step(*step))
             names.update(zip(eqn.outvars, outputs, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
@@ -172,16 +180,41 @@ def _check_indices(jaxpr: core.Jaxpr) -> None:
                     raise IndexError(f"index {int(index)} is out of range for shape {shape}")
 
 
-def _fingerprint(item: Any) -> Any:
+def _rule(eqn: core.JaxprEqn, wanted: bool) -> Any:
+    """The fingerprint of an operation's custom derivative, if it has one."""
+    if not (wanted and eqn.primitive.name.startswith(("custom_jvp", "custom_vjp"))):
+        return None
+    kinds: list[Any] = [atom.aval for atom in eqn.invars]
+    closed = eqn.params["num_consts"]
+
+    def pulled_back(*operands: Array) -> Any:
+        def call(*free: Array) -> Any:
+            params = eqn.primitive.get_bind_params(eqn.params)
+            return eqx.filter(
+                eqn.primitive.bind(*operands[:closed], *free, **params), eqx.is_inexact_array
+            )
+
+        results, pull_back = jax.vjp(call, *operands[closed:])
+        return pull_back(results)
+
+    try:
+        return _fingerprint(jax.make_jaxpr(pulled_back)(*kinds), rules=False)
+    except Exception:  # A rule that cannot be traced here is not known to equal any other.
+        return object()
+
+
+def _fingerprint(item: Any, rules: bool = True) -> Any:
     """A hashable summary that is equal for two traces of the same computation."""
     if isinstance(item, _Slot):
         return item
     if isinstance(item, dict):
-        # Custom derivative rules are fresh closures at every trace; their function identifies them.
-        rules = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees")
-        return tuple((name, _fingerprint(v)) for name, v in item.items() if name not in rules)
+        # Derivative rules are fresh closures at every trace, so `_rule` compares what they compute.
+        closures = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees")
+        return tuple(
+            (name, _fingerprint(v, rules)) for name, v in item.items() if name not in closures
+        )
     if isinstance(item, tuple | list):
-        return tuple(map(_fingerprint, item))
+        return tuple(_fingerprint(part, rules) for part in item)
     if isinstance(item, core.ClosedJaxpr | core.Jaxpr):
         jaxpr = getattr(item, "jaxpr", item)
         made = [var for eqn in jaxpr.eqns for var in eqn.outvars]
@@ -193,7 +226,10 @@ def _fingerprint(item: Any) -> Any:
                 for v in variables
             )
 
-        body = [(e.primitive, _fingerprint(e.params), atoms(e.invars)) for e in jaxpr.eqns]
+        body = [
+            (e.primitive, _fingerprint(e.params, rules), atoms(e.invars), _rule(e, rules))
+            for e in jaxpr.eqns
+        ]
         return (*body, atoms(jaxpr.outvars), _fingerprint(getattr(item, "consts", ())))
     if hasattr(item, "shape") and hasattr(item, "__array__") and not isinstance(item, type):
         array = np.asarray(item)
@@ -201,7 +237,7 @@ def _fingerprint(item: Any) -> Any:
     return type(item), item
 
 
-_run = jax.jit(Formula.run, static_argnums=0)
+_run = jax.jit(lambda formula, *operands: formula.run(*operands), static_argnums=0)
 
 
 class Expression(eqx.Module):

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 
 from ..checks import constant, is_traced
-from ..compiler import compiled_with
+from ..compiler import compiled, compiled_with
 from ..linalg import damped_inverse, find_root
 from .plant import Plant
 
@@ -72,7 +72,7 @@ def _search(plant: Plant, guess: Goal, units: Units, wanted: Array) -> tuple[Goa
     return Goal(*equations.point(jnp.where(found, z, 0)), found), inverse
 
 
-@jax.jit
+@compiled
 def _following(plant: Plant, goal: Goal, units: Units, inverse: Array) -> Goal:
     """The same goal, with derivatives: each step makes one more order of them right."""
     equations, origin = _Equations(plant, goal, units), jnp.zeros(len(inverse))

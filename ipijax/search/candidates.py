@@ -96,9 +96,8 @@ class Candidates:
     def _on_domain(self, rung: Rung, guide: Attempt | None, monotone: bool = False) -> Attempt:
         plant = self.task.plant
         domain = plant.states if guide is None else roomy(plant, guide)
-        ridge = rung.ridge if self.method.ridge is None else self.method.ridge
-        method = self.method.replace(basis=rung.basis, ridge=ridge)
-        method = planned(plant, method, self.scales, domain, self.task.rounds != 0, monotone)
+        method, optimise = self.method.replace(basis=rung.basis), self.task.rounds != 0
+        method = planned(plant, method, self.scales, domain, optimise, monotone, rung.ridge)
         if guide is not None:
             method = method.with_plan(stiff=guide.method.plan.stiff)
             method = self._anchored(along_paths(plant, method, guide), guide)

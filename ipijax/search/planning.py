@@ -44,11 +44,15 @@ def planned(
     domain: Box | None,
     optimise: bool = True,
     monotone: bool = False,
+    ridge: float | None = None,
 ) -> Method:
     """The method with its basis placed on the domain, if one is given, and all else chosen."""
     n, m = plant.states.size, plant.actions.size
+    chosen, ridge = method.unset, ridge if method.ridge is None else method.ridge
     time_scale = scales.units.time if method.time_scale is None else method.time_scale
-    method = dataclasses.replace(method, time_scale=time_scale).complete(plant, scales.usual)
+    method = dataclasses.replace(method, time_scale=time_scale, ridge=ridge).complete(
+        plant, scales.usual
+    )
     degrees = method.action_degrees(m)
     basis = method.basis.place(domain, len(degrees) > 1) if domain else method.basis
     domain = basis.domain
@@ -97,6 +101,7 @@ def planned(
         stiff=stiff or method.integrator == "rodas3",
         slow_time=scales.slow_time,
         two_speed=scales.two_speed,
+        chosen=chosen,
     )
     samples = None if on_knots else method.samples or state_counts
     return dataclasses.replace(

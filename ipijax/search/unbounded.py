@@ -14,7 +14,7 @@ from jax import Array
 
 from ..arrays import scatter
 from ..compiler import compiled_with
-from ..flow.paths import Outcome, follow
+from ..flow.paths import MOST_STEPS, Outcome, follow
 from ..problem.plant import Plant
 from .survey import Survey
 
@@ -57,6 +57,7 @@ def is_unbounded(plant: Plant, scales: Survey) -> bool:
         scales.units.time,
         np.array(1e-4),
         np.zeros(()),
+        np.array(MOST_STEPS),
         False,
         policy_axis=0,
     )

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from ..arrays import corners, scatter
-from ..flow.paths import SEGMENT_ENDS, Paths, follow
+from ..flow.paths import MOST_STEPS, SEGMENT_ENDS, Paths, follow
 from ..problem.box import Box
 from ..problem.goal import Units
 from ..problem.plant import Plant
@@ -57,13 +57,23 @@ class Bench(eqx.Module):
         starts: Array | None = None,
         accuracy: float = ROUGH,
         least_scale: Any = None,
+        most_steps: int = MOST_STEPS,
     ) -> Paths:
         """Closed-loop paths, by default from the common starts."""
         accuracy = max(accuracy, _FINEST_IF_STIFF * self.stiff)
         starts = self.starts() if starts is None else starts
         least = np.zeros(()) if least_scale is None else least_scale
         time = self.units.time
-        return follow(self.plant, policy, starts, time, np.array(accuracy), least, self.stiff)
+        return follow(
+            self.plant,
+            policy,
+            starts,
+            time,
+            np.array(accuracy),
+            least,
+            np.array(most_steps),
+            self.stiff,
+        )
 
     def relevant(self, paths: Paths) -> Any:
         """Which of the paths' states matter to the value in the box."""

@@ -44,6 +44,7 @@ class Verdict(eqx.Module):
         leaves: The share of paths that leave the region where the critic was fitted.
         low: The least of each state along the paths.
         high: The greatest.
+        recovers: The multiple of the box, up to three, from which all paths tried came back.
         witness: The state that shows a failure, or else the start that was worst predicted.
     """
 
@@ -61,6 +62,7 @@ class Verdict(eqx.Module):
     leaves: Array
     low: Array
     high: Array
+    recovers: Array
     witness: Array
 
     def lines(self, domain: Box) -> list[tuple[str, str]]:
@@ -84,6 +86,13 @@ class Verdict(eqx.Module):
             ("closed loop", f"mean return {float(self.mean_return):.6g}{lqr}"),
             ("rest", self._resting()),
         ]
+        if not np.isnan(self.recovers):
+            reach = (
+                f"from {float(self.recovers):g} times the box"
+                if self.recovers > 1
+                else "only from inside the box"
+            )
+            lines += [("outside", f"all paths tried come back {reach}")]
         leaving = "no path leaves it"
         if self.leaves > 0:
             extent = f"{numbers(self.low)} to {numbers(self.high)}"
@@ -199,6 +208,7 @@ def _weigh(
         leaves=bench.mean(1.0 * (seen & outside).any(axis=(0, 2))),
         low=jnp.min(jnp.where(seen, visited, box.low[None, None]), axis=(0, 1)),
         high=jnp.max(jnp.where(seen, visited, box.high[None, None]), axis=(0, 1)),
+        recovers=unmeasured,
         witness=paths.states[0, jnp.argmax(jnp.where(finite.all(), miss, gravity))],
     )
 

@@ -9,7 +9,15 @@ from ipijax.files.graph import Node, broadcast, concatenate, constant, cut, resh
 from ipijax.files.program import Shape
 
 _IDENTITIES = (
-    *("copy", "copy_p", "stop_gradient", "optimization_barrier", "name", "real"),
+    *(
+        "copy",
+        "copy_p",
+        "stop_gradient",
+        "reduce_precision",
+        "optimization_barrier",
+        "name",
+        "real",
+    ),
     *("sharding_constraint", "device_put", "reshard", "mesh_cast", "pvary"),
 )
 

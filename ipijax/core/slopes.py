@@ -1,0 +1,139 @@
+"""Derivatives of the value, from the closed loop and not from the fit.
+
+A basis is chosen to hold the value, and may be far too poor for its derivative. The return of the
+simulated loop has no such limit. By the envelope theorem it has the optimal value's derivative
+too, since to first order an optimal policy's return does not change with the policy.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.lax import stop_gradient
+
+from ..flow.field import closed_loop_rates, held_step
+from ..flow.solvers import march
+from ..methods.base import Policy
+from ..problem.plant import Plant
+from .derivatives import differentiable_if, tied_to
+from .values import Value
+
+# Steps come in blocks, of which only those needed are run, and each is recomputed in reverse mode.
+_BLOCK, _MOST_BLOCKS, _LEAST_BLOCKS = 128, 128, 4
+_STEPS_IN_A_TIME_SCALE = 16
+# A simulation that misses the value by this share of its range has lost the path.
+_LOST = 0.05
+
+
+class Loop(eqx.Module):
+    """A closed loop, with what is needed to differentiate its return.
+
+    Attributes:
+        value: The value as it is reported.
+        critic: The fitted value.
+        duration: How long the return takes to stop depending on anything but its rest.
+        ends: States where paths end.
+        spread: The range of the value over the box.
+        smooth: Whether the value is known to have second derivatives.
+        switching: Whether the policy may jump.
+    """
+
+    plant: Plant
+    policy: Policy
+    value: Value
+    critic: Value
+    time_scale: Array
+    duration: Array
+    ends: Array
+    spread: Array
+    smooth: Array
+    stiff: bool = eqx.field(static=True)
+    switching: bool = eqx.field(static=True)
+
+    def __call__(self, x: Array) -> Array:
+        """The value, with the derivatives of the simulated return."""
+        return _value(self, x)
+
+    def simulated(self, x: Array) -> Array:
+        """A function whose derivatives are the return's."""
+        return self.by_costate(x) if self.switching else self.by_path(x)
+
+    def by_path(self, x: Array) -> Array:
+        """The return itself. A switch makes its derivative that of the solver's chatter."""
+        plant, rate = self.plant, self.plant.discount_rate
+
+        def block(h: Array, begin: Array, y: Array) -> Array:
+            def field(t: Array, y: Array) -> Array:
+                return jnp.append(*closed_loop_rates(plant, self.policy, begin + t, y[:-1]))
+
+            return march(field, y, _BLOCK * h, _BLOCK, self.stiff)[-1]
+
+        fastest = 0.0 if self.stiff or self.switching else stop_gradient(self)._fastest_at_rest()
+        end, elapsed = self._in_blocks(block, jnp.append(x, 0.0), 2 * fastest)
+        x = end[:-1]
+        resting = plant.reward(x, self.policy(x)) / jnp.where(rate > 0, rate, 1)
+        remainder = jnp.where(rate > 0, resting, stop_gradient(self.critic)(x))
+        return end[-1] + jnp.exp(-rate * elapsed) * remainder
+
+    def by_costate(self, x: Array) -> Array:
+        """A sum whose derivative is ∫ exp(−ρt) ∂H/∂p dt, with the critic's slope as the costate."""
+        rate, critic = self.plant.discount_rate, stop_gradient(self.critic)
+
+        def block(h: Array, begin: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+            def advance(x: Array, _: None) -> tuple[Array, Array]:
+                end, earned = held_step(self.plant, x, self.policy(x), h, self.stiff)
+                return stop_gradient(end), earned + jnp.exp(-rate * h) * critic(end)
+
+            x, terms = jax.lax.scan(advance, state[0], length=_BLOCK)
+            weights = stop_gradient(jnp.exp(-rate * (begin + h * np.arange(_BLOCK))))
+            return x, state[1] + weights @ terms, jnp.mean(terms) / h
+
+        start = x, jnp.zeros(()), jnp.zeros(())
+        (_, total, last), elapsed = self._in_blocks(
+            block, start, 4 * _STEPS_IN_A_TIME_SCALE / self.time_scale
+        )
+        return total + last * stop_gradient(jnp.where(rate > 0, jnp.exp(-rate * elapsed) / rate, 0))
+
+    def _in_blocks(self, block: Callable[..., Any], start: Any, rate: Any) -> tuple[Any, Array]:
+        """Run blocks of at least ``rate`` steps to a unit of time. Also gives the time taken."""
+        rate = jnp.maximum(rate, _STEPS_IN_A_TIME_SCALE / self.time_scale)
+        count = jnp.clip(jnp.ceil(self.duration * rate / _BLOCK), _LEAST_BLOCKS, _MOST_BLOCKS)
+        count, length = stop_gradient((count, self.duration / count))
+
+        @jax.checkpoint
+        def advance(state: Any, k: Array) -> tuple[Any, None]:
+            run = functools.partial(block, length / _BLOCK, k * length)
+            return jax.lax.cond(k < count, run, lambda state: state, state), None
+
+        return jax.lax.scan(advance, start, jnp.arange(float(_MOST_BLOCKS)))[0], count * length
+
+    def _fastest_at_rest(self) -> Array:
+        """A bound on the loop's poles where it dwells, which an explicit step must resolve."""
+        radius = self.plant.states.radius
+
+        def bound(x: Array) -> Array:
+            jacobian = jax.jacfwd(lambda x: self.plant.dynamics(x, self.policy(x)))(x)
+            jacobian *= radius[None, :] / radius[:, None]
+            return jnp.sqrt(jnp.linalg.norm(jacobian @ jacobian))
+
+        return jnp.nan_to_num(jnp.nanmedian(jax.vmap(bound)(self.ends)), posinf=0)
+
+
+@jax.custom_jvp
+def _value(loop: Loop, x: Array) -> Array:
+    return loop.value(x)
+
+
+@_value.defjvp
+def _value_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    loop, value = primals[0], _value(*primals)
+    earned, slope = jax.jvp(Loop.simulated, primals, tangents)
+    lost = not loop.switching and ~(jnp.abs(earned - value) <= _LOST * loop.spread)
+    # Differentiating steps twice misses what a kink adds, so that is done for smooth values only.
+    one = differentiable_if(loop.smooth, tied_to(primals, jnp.ones(())))
+    return value, slope * one * jnp.where(lost, jnp.nan, 1.0)

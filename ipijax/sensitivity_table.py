@@ -1,0 +1,142 @@
+"""How a value changes with each number in a problem's ``args``."""
+
+import contextlib
+import dataclasses
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from .arrays import scatter
+from .checks import as_floats, constant
+from .compiler import compiled
+from .core.slopes import Loop
+from .figures import subplots
+from .problem.expression import Expression
+from .problem.plant import Plant, trace_problem
+from .problem.problem import Problem, numbers_as_arrays
+
+# Differences step over this share of a parameter, which is wide enough to average out chatter.
+_STEP = 0.02
+# What the simulation's own steps may add to an error, as a share of the derivative.
+_DISCRETISATION = 5e-4
+
+
+@dataclasses.dataclass(frozen=True)
+class Sensitivity:
+    """The derivatives of a value.
+
+    Attributes:
+        value: The value whose derivatives these are.
+        table: A row for each number in ``args``: the ``parameter`` itself, the ``derivative``, the
+            ``elasticity`` (the value's relative change per relative change of the parameter), and
+            the estimated ``error`` and ``elasticity_error`` of those two.
+    """
+
+    value: float
+    table: pd.DataFrame
+
+    def plot(self) -> Any:
+        """Bars of the derivatives and elasticities, with their errors."""
+        table = self.table
+        axs = subplots(1, 2, sharey=True, figsize=(8, 1.5 + 0.3 * len(table)))
+        labels = [label.replace("$", r"\$") for label in table.index]
+        errors = {"derivative": table.error, "elasticity": table.elasticity_error}
+        for ax, (name, error) in zip(axs, errors.items(), strict=True):
+            ax.barh(labels, table[name], xerr=error, capsize=3)
+            ax.axvline(0, color="black", linewidth=0.8)
+            ax.set_xlabel(name)
+        axs[0].invert_yaxis()
+        return axs
+
+    def __repr__(self) -> str:
+        return f"Sensitivity of the value {self.value:.6g}\n{self.table}"
+
+
+class Study(eqx.Module):
+    """A closed loop whose plant can be given other ``args``, with a name for each number."""
+
+    loop: Loop
+    labels: tuple[str, ...] = eqx.field(static=True)
+
+    @staticmethod
+    def of(problem: Problem, loop: Loop) -> "Study":
+        """A mass written as 1 is as much a parameter as one written as 1.0, if it works as one."""
+        args = numbers_as_arrays(problem.args)
+        if any(map(_is_integer, jax.tree.leaves(args))):
+            reals = jax.tree.map(lambda a: a.astype(float) if _is_integer(a) else a, args)
+            with contextlib.suppress(TypeError, ValueError):
+                plant = trace_problem(dataclasses.replace(problem, args=reals))
+                args, loop = reals, dataclasses.replace(loop, plant=plant)
+        labels = [
+            (jax.tree_util.keystr(path, simple=True, separator=".") or "args")
+            + (str(list(index)) if index else "")
+            for path, leaf in jax.tree.leaves_with_path(eqx.filter(args, eqx.is_inexact_array))
+            for index in np.ndindex(leaf.shape)
+        ]
+        return Study(constant(loop), tuple(labels))
+
+    def at(self, x: Any) -> Sensitivity:
+        """The table for a state, or for the mean over states."""
+        box = self.loop.plant.states
+        if not self.labels:
+            raise ValueError(
+                "The problem's args hold no numbers. Put the parameters to study there."
+            )
+        states = box.at(scatter(64, box.size)) if x is None else np.atleast_1d(as_floats(x, "x"))
+        if states.shape[-1] != box.size:
+            raise ValueError(
+                f"x has shape {states.shape}, but its last axis must be {box.size} long."
+            )
+        numbers, value, slopes, others = map(
+            np.asarray, _slopes(self.loop, states.reshape(-1, box.size))
+        )
+        errors = 2 * np.abs(slopes - others) + _DISCRETISATION * np.abs(slopes)
+        relative = numbers / (value or np.nan)
+        columns = {
+            "parameter": numbers,
+            "derivative": slopes,
+            "error": errors,
+            "elasticity": slopes * relative,
+            "elasticity_error": np.abs(errors * relative),
+        }
+        return Sensitivity(float(value), pd.DataFrame(columns, index=list(self.labels)))
+
+
+def _is_integer(leaf: Any) -> bool:
+    return eqx.is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.integer)
+
+
+@compiled
+def _slopes(loop: Loop, states: Array) -> tuple[Array, Array, Array, Array]:
+    """The parameters, the mean value, its derivatives, and a second estimate of those."""
+    reals, others = eqx.partition(loop.plant.reward.parameters, eqx.is_inexact_array)
+    numbers, unravel = ravel_pytree(reals)
+
+    def mean(function: Any, numbers: Array) -> Array:
+        plant = _with_parameters(loop.plant, eqx.combine(unravel(numbers), others))
+        return jnp.mean(
+            jax.vmap(function, (None, 0))(dataclasses.replace(loop, plant=plant), states)
+        )
+
+    value, slopes = jax.value_and_grad(mean, 1)(Loop.__call__, numbers)
+    if not loop.switching:
+        return numbers, value, slopes, jax.grad(mean, 1)(Loop.by_costate, numbers)
+    steps = _STEP * jnp.where(numbers == 0, 1, jnp.abs(numbers))
+    moves = jnp.vstack([jnp.diag(steps), -jnp.diag(steps)])
+    up, down = jax.lax.map(lambda move: mean(Loop.by_path, numbers + move), moves).reshape(2, -1)
+    return numbers, value, slopes, (up - down) / (2 * steps)
+
+
+def _with_parameters(plant: Plant, parameters: tuple[Any, ...]) -> Plant:
+    def changed(term: Expression) -> Expression:
+        return eqx.tree_at(lambda e: e.parameters, term, parameters)
+
+    return dataclasses.replace(
+        plant, dynamics=changed(plant.dynamics), reward=changed(plant.reward)
+    )

@@ -1,0 +1,35 @@
+"""How far outside the box a policy still brings the state back."""
+
+import dataclasses
+
+import jax
+import numpy as np
+
+from ..arrays import scatter
+from ..flow.paths import Outcome
+from ..methods.base import Policy
+from .bench import Bench
+from .judge import Verdict
+
+#: The boxes from whose faces paths start, as multiples of the problem's.
+SIZES = np.array([1.1, 1.25, 1.5, 2.0, 3.0])
+_MOST_STEPS = 2000
+
+
+def with_recovery(verdict: Verdict, bench: Bench, policy: Policy) -> Verdict:
+    """The verdict with the largest of those boxes up to which every path comes back."""
+    box, count = bench.plant.states, len(bench.starts())
+    free = ~np.array(box.periodic)
+    if not (free.any() and np.isfinite(verdict.mean_return)):
+        return verdict
+    ways, sizes = 2 * scatter(count, box.size, seed=7) - 1, np.resize(SIZES, count)
+    ways = np.where(free, ways * (sizes / np.abs(ways * free).max(axis=1))[:, None], ways)
+    starts = box.centre + box.radius * ways
+    paths = jax.device_get(bench.follow(policy, starts, most_steps=_MOST_STEPS))
+    # Where the model is undefined, as it is for a negative level, there is nothing to recover from.
+    meaningless = (paths.outcomes == Outcome.UNDEFINED) & (paths.ends == starts).all(axis=1)
+    slack = 0.01 * box.radius
+    back = (paths.ends >= verdict.low - slack) & (paths.ends <= verdict.high + slack) | ~free
+    held = np.isin(paths.outcomes, [Outcome.FINITE, Outcome.UNDECIDED]) & back.all(axis=1)
+    least_lost = sizes[~(held | meaningless)].min(initial=np.inf)
+    return dataclasses.replace(verdict, recovers=np.array(SIZES[least_lost > SIZES].max(initial=1)))
