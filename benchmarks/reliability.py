@@ -1,8 +1,10 @@
 """Random ordinary problems, solved with no settings and scored against CasADi and IPOPT."""
 
 import argparse
+import functools
 import multiprocessing
 import types
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -18,14 +20,20 @@ from .yardsticks import optimised, simulate
 STARTS, KNOTS, FINER = 16, 100, 10
 
 _FUNCTIONS = {name: getattr(casadi, name) for name in ("sin", "cos", "exp", "log", "sqrt", "tanh")}
-_EXACT = types.SimpleNamespace(**_FUNCTIONS, abs=casadi.fabs)
-_SMOOTH = types.SimpleNamespace(**_FUNCTIONS, abs=lambda x: casadi.sqrt(x**2 + 4e-4))
+EXACT = types.SimpleNamespace(**_FUNCTIONS, abs=casadi.fabs)
+SMOOTH = types.SimpleNamespace(**_FUNCTIONS, abs=lambda x: casadi.sqrt(x**2 + 4e-4))
+
+
+def knots(drawn: Draw, count: int) -> np.ndarray:
+    """Times that lie closest at the start, where paths move fastest."""
+    times = np.append(0, np.geomspace(1, 8, count).cumsum())
+    return times * drawn.duration / times[-1]
 
 
 def closed_loop(drawn: Draw, policy: Any, starts: np.ndarray, times: np.ndarray) -> list[Any]:
     """The returns, with the last stretch's mean reward going on for ever, and the paths."""
     problem, rate = drawn.problem(), drawn.discount_rate
-    fine = np.interp(np.arange(FINER * KNOTS + 1) / FINER, np.arange(KNOTS + 1), times)
+    fine = np.interp(np.arange(FINER * (len(times) - 1) + 1) / FINER, np.arange(len(times)), times)
     returns, states, actions = simulate(problem, policy, starts, fine)
     if rate:
         earlier = simulate(problem, policy, starts, np.minimum(fine, times[-5]))[0]
@@ -39,10 +47,9 @@ def trial(seed: int) -> dict[str, Any]:
     problem, generator = drawn.problem(), np.random.default_rng(seed)
     solution, seconds = once(lambda: ipi.solve(problem, throw=False))
     starts = drawn.states.at(generator.random((STARTS, drawn.states.size)))
-    times = drawn.duration * np.append(0, np.geomspace(1, 8, KNOTS).cumsum())
-    times /= times[-1] / drawn.duration
+    times = knots(drawn, KNOTS)
 
-    def model(x: Any, u: Any, functions: Any = _EXACT) -> tuple[Any, Any]:
+    def model(x: Any, u: Any, functions: Any = EXACT) -> tuple[Any, Any]:
         rates, cost = drawn.model(x, u, drawn.parameters, functions)
         return casadi.vertcat(*rates), -cost
 
@@ -61,9 +68,9 @@ def trial(seed: int) -> dict[str, Any]:
         guesses.append(
             [np.hstack([a[:, :-1], b[:, :-12]]) for a, b in zip(kicked, later, strict=True)]
         )
-    best_near = optimised(model, problem, times, True, lambda x, u: model(x, u, _SMOOTH))
+    best_near = optimised(model, problem, times, True, lambda x, u: model(x, u, SMOOTH))
     plans = np.array(
-        [[best_near(x, u) for x, u in zip(*map(np.nan_to_num, g), strict=True)] for g in guesses]
+        [[best_near(*p).value for p in zip(*map(np.nan_to_num, g), strict=True)] for g in guesses]
     )
     best = np.fmax.reduce([*plans, ours, lqr])
     cost = max(best.max(), 0) - best.mean()
@@ -80,8 +87,23 @@ def trial(seed: int) -> dict[str, Any]:
     }
 
 
-def trials(seeds: list[int]) -> list[dict[str, Any]]:
+def _in_turn(trial: Callable[[int], Any], seeds: list[int]) -> list[Any]:
     return [trial(seed) for seed in seeds]
+
+
+def run_draws(trial: Callable[[int], Any], description: str, draws: int) -> list[Any]:
+    """The trials that the command line asks for. A family shares one process, and its programs."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--first", type=int, default=1000, help="the first seed")
+    parser.add_argument("--draws", type=int, default=draws)
+    parser.add_argument("--jobs", type=int, default=1, help="families to run at once")
+    options = parser.parse_args()
+    seeds = list(range(options.first, options.first + options.draws))
+    by_family = [seeds[k :: len(FAMILIES)] for k in range(min(len(FAMILIES), len(seeds)))]
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(options.jobs, context, max_tasks_per_child=1) as pool:
+        parts = pool.map(functools.partial(_in_turn, trial), by_family)
+        return [row for part in parts for row in part]
 
 
 def summary(rows: list[dict[str, Any]]) -> dict[str, Any]:
@@ -99,15 +121,6 @@ def summary(rows: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--first", type=int, default=1000, help="the first seed")
-    parser.add_argument("--draws", type=int, default=100)
-    parser.add_argument("--jobs", type=int, default=1, help="families to run at once")
-    options = parser.parse_args()
-    seeds = list(range(options.first, options.first + options.draws))
-    by_family = [seeds[k :: len(FAMILIES)] for k in range(min(len(FAMILIES), len(seeds)))]
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(options.jobs, context, max_tasks_per_child=1) as pool:
-        rows = [row for part in pool.map(trials, by_family) for row in part]
+    rows = run_draws(trial, __doc__, 100)
     publish("reliability_draws", rows)
     publish("reliability", [summary(rows)])

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import casadi
 import control
@@ -103,24 +103,36 @@ def on_grid(problem: ipi.Problem, domain: ipi.Box, size: int, step: float) -> Ca
 Model = Callable[[Any, Any], tuple[Any, Any]]
 
 
+class Optimum(NamedTuple):
+    """The best return, and its derivatives in the start and in the model's parameters."""
+
+    value: float
+    in_state: np.ndarray
+    in_parameters: np.ndarray
+
+
 def optimised(
     model: Model,
     problem: ipi.Problem,
     times: np.ndarray,
     rests: bool = False,
     smoothed: Model | None = None,
-) -> Callable[[np.ndarray, np.ndarray], float]:
+    parameters: tuple[Any, Any] | None = None,
+) -> Callable[[np.ndarray, np.ndarray], Optimum]:
     """CasADi and IPOPT: the best return near a guess, by multiple shooting with linear actions.
 
     Args:
         model: The dynamics and the reward in CasADi's symbols.
         rests: Whether the path must end in a steady state, whose reward then goes on for ever.
         smoothed: The model with its reward's kinks rounded, to optimise on but not to score with.
+        parameters: A vector of symbols that the model uses, and their values.
     """
     plant, count = trace_problem(problem), len(times)
     n, m, rate = plant.states.size, plant.actions.size, float(plant.discount_rate)
     x, ends, span = casadi.SX.sym("x", n), casadi.SX.sym("u", m, 2), casadi.SX.sym("t", 2)
     h, z = span[1] - span[0], casadi.MX.sym("z", n + m, count)
+    symbols, numbers = parameters or (casadi.SX.sym("p", 0), [])
+    p = casadi.MX.sym("p", len(numbers))
 
     def transcribed(model: Model) -> dict[str, Any]:
         def field(share: float, y: Any) -> Any:
@@ -133,30 +145,32 @@ def optimised(
             k2 = field(share + 0.25, y + k1 / 4)
             k3 = field(share + 0.25, y + k2 / 4)
             y += (k1 + 2 * k2 + 2 * k3 + field(share + 0.5, y + k3 / 2)) / 12
-        shoot = casadi.Function("shoot", [x, ends[:, 0], ends[:, 1], span], [y]).map(count - 1)
-        shots = shoot(z[:n, :-1], z[n:, :-1], z[n:, 1:], np.c_[times[:-1], times[1:]].T)
+        shoot = casadi.Function("shoot", [x, ends[:, 0], ends[:, 1], span, symbols], [y])
+        spans = np.c_[times[:-1], times[1:]].T
+        shots = shoot.map(count - 1)(z[:n, :-1], z[n:, :-1], z[n:, 1:], spans, p)
         cost, gaps = -casadi.sum2(shots[n, :]), casadi.vec(shots[:n, :] - z[:n, 1:])
         if rests:
-            last = casadi.Function("last", [x, ends[:, 0]], model(x, ends[:, 0]))
-            slope, reward = last(z[:n, -1], z[n:, -1])
+            last = casadi.Function("last", [x, ends[:, 0], symbols], model(x, ends[:, 0]))
+            slope, reward = last(z[:n, -1], z[n:, -1], p)
             cost -= reward * (np.exp(-rate * times[-1]) / rate if rate else 0)
             gaps = casadi.vertcat(gaps, slope)
-        return {"x": casadi.vec(z), "f": cost, "g": gaps}
+        return {"x": casadi.vec(z), "f": cost, "g": gaps, "p": p}
 
     ipopt = {"print_level": 0, "sb": "yes", "max_iter": 100}
     quiet = {"print_time": False, "show_eval_warnings": False, "ipopt": ipopt}
     solver = casadi.nlpsol("solver", "ipopt", transcribed(smoothed or model), quiet)
-    cost = casadi.Function("cost", [z], [transcribed(model)["f"]])
+    cost = casadi.Function("cost", [z, p], [transcribed(model)["f"]])
 
-    def best(states: np.ndarray, actions: np.ndarray) -> float:
+    def best(states: np.ndarray, actions: np.ndarray) -> Optimum:
         low, high = (
             np.tile(np.append(np.full(n, far), (1 - 1e-7) * limit), (count, 1))
             for far, limit in ((-np.inf, plant.actions.low), (np.inf, plant.actions.high))
         )
         low[0, :n] = high[0, :n] = states[0]
-        found = solver(
-            x0=np.c_[states, actions].ravel(), lbx=low.ravel(), ubx=high.ravel(), lbg=0, ubg=0
-        )
-        return -float(cost(found["x"].reshape(z.shape))) if solver.stats()["success"] else np.nan
+        guess = np.c_[states, actions].ravel()
+        found = solver(x0=guess, p=numbers, lbx=low.ravel(), ubx=high.ravel(), lbg=0, ubg=0)
+        value = -float(cost(found["x"].reshape(z.shape), numbers))
+        slopes = np.ravel(found["lam_x"])[:n], np.ravel(found["lam_p"])
+        return Optimum(value if solver.stats()["success"] else np.nan, *slopes)
 
     return best

@@ -113,7 +113,7 @@ def _is_integer(leaf: Any) -> bool:
 
 
 @compiled
-def _slopes(loop: Loop, states: Array) -> tuple[Array, Array, Array, Array]:
+def _slopes(loop: Loop, states: Any) -> tuple[Array, Array, Array, Array]:
     """The parameters, the mean value, its derivatives, and a second estimate of those."""
     reals, others = eqx.partition(loop.plant.reward.parameters, eqx.is_inexact_array)
     numbers, unravel = ravel_pytree(reals)

@@ -60,8 +60,19 @@ def joined(*parts):
 
 def elementwise(x):
     t, k = jnp.tanh(x) / 2, jnp.floor(3 * x).astype(int)
-    plain = (jnp.sin, jnp.cos, jnp.arctan, jnp.sinh, jnp.cosh, jnp.arcsinh, jnp.exp, jnp.expm1)
-    more = (jnp.exp2, jnp.cbrt, jnp.sign, jnp.ceil, jnp.round, lax.round, jnp.sinc, jnp.log)
+    plain = (
+        jnp.log,
+        jnp.log10,
+        jnp.sin,
+        jnp.cos,
+        jnp.arctan,
+        jnp.sinh,
+        jnp.cosh,
+        jnp.arcsinh,
+        jnp.exp,
+        jnp.expm1,
+    )
+    more = (jnp.exp2, jnp.cbrt, jnp.sign, jnp.ceil, jnp.round, lax.round, jnp.sinc, jnp.log2)
     smooth = (special.erf, special.erfc, jax.nn.sigmoid, jax.nn.softplus, jax.nn.relu)
     return joined(
         *(f(x) for f in plain + more + smooth),

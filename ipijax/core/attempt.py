@@ -81,10 +81,11 @@ def attempt(task: Task, method: Method, initial: Policy) -> Attempt:
         if rounds is not None:
             acting = acting_policy(plant, method, initial, run.evaluated)
             evaluated = acting.first if rounds == 1 else acting.second
-    if task.regulator is not None and rounds is None:
-        policy = regulated(policy, task.regulator, _region(plant, method), method.plan.handover)
-    elif task.regulator is not None:
+    if task.regulator is not None and rounds and _holds_everywhere(plant, method):
         policy = unregulated(policy, task.regulator)
+    elif task.regulator is not None:
+        handover = np.zeros(()) if rounds else method.plan.handover
+        policy = regulated(policy, task.regulator, region_of(plant, method), handover)
     value = method.value(critic, evaluated)
     return judged(task, Attempt(method, initial, critic, value, policy, None, run))
 
@@ -176,14 +177,17 @@ def is_smooth(plant: Plant, found: Attempt) -> Any:
 def reported_value(plant: Plant, found: Attempt, rounds: int | None) -> Value:
     """The value that was judged, with true derivatives, and NaN where nothing was fitted."""
     method, value = found.method, _looking_ahead(plant, found)
-    # A quadratic is the true value of a linear loop everywhere, whatever its numbers.
     linear = found.run is not None or found.policy.function.formula.degree(0) <= 1
-    exact = plant.linear_quadratic and method.basis.extrapolates and linear
-    if found.paths is None or exact or method.recipe:
+    if found.paths is None or (linear and _holds_everywhere(plant, method)) or method.recipe:
         return value
     if is_traced((plant, found.policy)) and (not rounds or method.plan.fitter.scheduled):
         value = closed_loop(plant, found)
-    return Confined(value, _region(plant, method))
+    return Confined(value, region_of(plant, method))
+
+
+def _holds_everywhere(plant: Plant, method: Method) -> bool:
+    """A quadratic is the true value of a linear loop beyond its domain too."""
+    return plant.linear_quadratic and method.basis.extrapolates
 
 
 def _looking_ahead(plant: Plant, found: Attempt) -> Value:
@@ -193,7 +197,7 @@ def _looking_ahead(plant: Plant, found: Attempt) -> Value:
     return LookingAhead(found.value, plant, found.policy, plan.horizon, plan.stiff)
 
 
-def _region(plant: Plant, method: Method) -> Box:
+def region_of(plant: Plant, method: Method) -> Box:
     """The domain and the box together, since the method may have been planned for another box."""
     box, domain = constant((plant.states, method.plan.domain))
     xp: Any = jnp if is_traced((box, domain)) else np

@@ -15,6 +15,7 @@ from ..checks import constant, is_traced
 from ..compiler import compiled_with
 from ..problem.box import Box
 from ..problem.regulator import Regulator
+from .continued import Continued, mean_gain
 
 # Distances from the goal at which to compare the two policies, in half-widths of the box.
 _RADII = 2.0 ** -np.arange(3.0, 21)
@@ -23,11 +24,9 @@ _AGREEMENT = 0.3
 
 
 class Regulated(eqx.Module):
-    """The Riccati gain near the goal, the fitted policy elsewhere, and both beyond its region.
+    """The Riccati gain near the goal, and the fitted policy elsewhere.
 
-    Any fit misplaces its equilibrium a little, which without a discount costs for ever. Beyond the
-    region on which it was checked, the policy is the fitted one at the nearest point of that
-    region, plus the Riccati gain on the rest of the way if that steers back.
+    Any fit misplaces its equilibrium a little, which without a discount costs for ever.
 
     Attributes:
         radius: Within this many half-widths of the goal the regulator acts alone, and beyond
@@ -49,16 +48,13 @@ class Regulated(eqx.Module):
         )
 
     def _blended(self, x: Array) -> Array:
-        regulator, inside = self.regulator, self.region.nearest(x)
+        regulator, u = self.regulator, self.fitted(x)
         box, limits = regulator.states, regulator.actions
         squared = jnp.sum((box.offset(x, regulator.state) / box.radius) ** 2)
         share = clip((4 - squared / jnp.maximum(self.radius**2, 1e-100)) / 3, 0.0, 1.0)
-        share, u = jnp.where(self.radius > 0, share, 0), self.fitted(inside)
-        beyond = regulator.steers * (regulator.gain @ (x - inside))
+        share = jnp.where(self.radius > 0, share, 0)
         if self.held is not None:
-            u += share * (regulator(x) + beyond - self.held(inside))
-            return clip(u - beyond, limits.low, limits.high)
-        u = clip(u - beyond, limits.low, limits.high)
+            return clip(u + share * (regulator(x) - self.held(x)), limits.low, limits.high)
         return jnp.where(share == 1, regulator(x), u + share * (regulator(x) - u))
 
     def alone(self) -> Self:
@@ -77,13 +73,28 @@ def unregulated(policy: Callable[[Array], Array], regulator: Regulator) -> Regul
 def regulated(
     fitted: Callable[[Array], Array], regulator: Regulator, region: Box, radius: Any = None
 ) -> Regulated:
-    """The policy handed over to the regulator at this radius, or where the two agree best."""
-    held = constant(fitted)
-    radius = _handover(held, regulator) if radius is None else radius * regulator.exists
-    return Regulated(fitted, regulator, radius, region, held if is_traced(fitted) else None)
+    """The policy handed over to the regulator at this radius, or where the two agree best.
+
+    Beyond the region it goes on with the Riccati gain, or if there is none with its own.
+    """
+    best, gain = _joints(*constant((fitted, regulator, region)))
+    whole = Continued(fitted, region, gain, regulator.actions)
+    radius = best if radius is None else radius * regulator.exists
+    return Regulated(
+        whole, regulator, radius, region, constant(whole) if is_traced(fitted) else None
+    )
 
 
 @compiled_with(light=True)
+def _joints(
+    fitted: Callable[[Array], Array], regulator: Regulator, region: Box
+) -> tuple[Array, Array]:
+    """The radius of the hand-over, and the gain beyond the region."""
+    own = mean_gain(fitted, region)
+    gain = jnp.where(regulator.exists, regulator.steers * regulator.gain, own)
+    return _handover(fitted, regulator), gain
+
+
 def _handover(fitted: Callable[[Array], Array], regulator: Regulator) -> Array:
     """Closer in, the fit's error parts the two policies; further out, the plant's nonlinearity."""
     box = regulator.states

@@ -13,7 +13,9 @@ from ..arrays import chunked_map
 from ..bases.network import Network
 from ..checks import is_transformed
 from ..compiler import compiled
-from ..core.attempt import Attempt
+from ..core.attempt import Attempt, region_of
+from ..core.values import Confined
+from ..improvement.continued import Continued, mean_gain
 from ..methods import IAPI, ICPI, IEPI, Method
 from ..methods.base import OffPolicy, Policy
 from ..problem.box import Box
@@ -23,7 +25,7 @@ from ..report import numbers
 from ..verdict.result import MESSAGES, Code
 from ..windows.episode import Episode
 from .delay import find_delay
-from .ladder import ladder
+from .ladder import is_quadratic, ladder
 from .planning import LoggedPlan
 from .search import Search
 from .sliding import padded_length
@@ -69,7 +71,19 @@ def learn(
         plant, policy, steps, close, find_target(plant, close), float(tolerance), report
     )
     attempt: Any = _fit(search, method, budget, rounds)
-    return attempt._replace(verdict=with_delay(attempt.verdict, find_delay(close, plant.states)))
+    verdict = with_delay(attempt.verdict, find_delay(close, plant.states))
+    return _confined(plant, attempt._replace(verdict=verdict))
+
+
+def _confined(plant: Plant, found: Attempt) -> Attempt:
+    """Beyond the fit only a quadratic's policy holds, and its value if the plant is linear."""
+    region, policy, value = region_of(plant, found.method), found.policy, found.value
+    quadratic = is_quadratic(found.method.basis)
+    if found.run is not None and not quadratic:
+        policy = Continued(policy, region, mean_gain(policy, region), plant.actions)
+    if not (quadratic and found.verdict.exact):
+        value = Confined(value, region)
+    return found._replace(policy=policy, value=value)
 
 
 def _fit(search: Search, method: Method, budget: float, rounds: int | None) -> Attempt:

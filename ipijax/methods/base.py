@@ -86,7 +86,7 @@ class Method(eqx.Module):
 
     def replace(self, **settings: Any) -> Self:
         """A copy with other settings. The solver's choices, the basis apart, are made afresh."""
-        afresh = dict.fromkeys(("plan", *(self.plan.chosen if self.plan else ())))
+        afresh: dict[str, Any] = dict.fromkeys(("plan", *(self.plan.chosen if self.plan else ())))
         return dataclasses.replace(self, **afresh | settings)
 
     @property

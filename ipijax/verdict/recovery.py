@@ -32,4 +32,5 @@ def with_recovery(verdict: Verdict, bench: Bench, policy: Policy) -> Verdict:
     back = (paths.ends >= verdict.low - slack) & (paths.ends <= verdict.high + slack) | ~free
     held = np.isin(paths.outcomes, [Outcome.FINITE, Outcome.UNDECIDED]) & back.all(axis=1)
     least_lost = sizes[~(held | meaningless)].min(initial=np.inf)
-    return dataclasses.replace(verdict, recovers=np.array(SIZES[least_lost > SIZES].max(initial=1)))
+    recovers = SIZES[least_lost > SIZES].max(initial=1)
+    return dataclasses.replace(verdict, recovers=recovers)

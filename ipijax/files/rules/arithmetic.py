@@ -1,5 +1,6 @@
 """Rules for elementwise primitives, with integers and truth values held as floats."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -116,6 +117,12 @@ RULES: dict[str, Callable[..., Any]] = {
     "xor": _logical(lambda a, b: apply("not_equal", a, b)),
     "not": _logical(lambda x: apply("equal", x, 0)),
     "is_finite": lambda eqn, x: apply("less", apply("abs", x), np.inf),
+    "fma": lambda eqn, a, b, c: a * b + c,
+    "fmuladd": lambda eqn, a, b, c: a * b + c,
+    "polynomial": lambda eqn, x, *terms: functools.reduce(lambda y, c: y * x + c, terms[::-1]),
+    "log2": lambda eqn, x: apply("log", x) / np.log(2),
+    "sinpi": lambda eqn, x: apply("sin", apply("fmod", x, 2) * np.pi),
+    "cospi": lambda eqn, x: apply("cos", apply("fmod", x, 2) * np.pi),
     "square": lambda eqn, x: x * x,
     "one_minus_square": lambda eqn, x: (x + 1) * apply("subtract", 1, x),
     "rsqrt": lambda eqn, x: apply("divide", 1, apply("sqrt", x)),
