@@ -1,11 +1,13 @@
 """Derivatives of the optimal value on random problems, beside the multipliers of CasADi and IPOPT.
 
-A miss is the greatest error in p·∂v/∂p, as a share of the greatest such product.
+A miss is the greatest error in p·∂v/∂p, as a share of the greatest such product. In the state
+it is the same, with the box's half-widths for p.
 """
 
 from typing import Any
 
 import casadi
+import jax
 import numpy as np
 
 import ipijax as ipi
@@ -34,7 +36,8 @@ def trial(seed: int) -> list[dict[str, Any]]:
         return casadi.vertcat(*rates), -cost
 
     starts = drawn.states.at(np.random.default_rng(seed).random((STARTS, drawn.states.size)))
-    times, rows = knots(drawn, KNOTS), []
+    times, rows, slope = knots(drawn, KNOTS), [], jax.grad(solution.value)
+    radius = drawn.states.radius
     best_near = optimised(model, problem, times, True, parameters=(symbols, numbers))
     for states, actions in zip(
         *closed_loop(drawn, solution.policy, starts, times)[1:], strict=True
@@ -43,12 +46,15 @@ def trial(seed: int) -> list[dict[str, Any]]:
         study, seconds = once(lambda x=states[0]: solution.sensitivity(x))
         table, true = study.table.loc[names], optimum.in_parameters
         misses, size = np.abs(table.derivative.to_numpy() - true), np.abs(numbers * true).max()
+        in_state = np.asarray(slope(states[0])) * radius
         row = {
             "seed": seed,
             "family": name,
             "basis": str(solution.method.basis),
             "seconds": seconds,
             "miss": np.max(numbers * misses) / size,
+            "state_miss": np.abs(in_state - optimum.in_state * radius).max()
+            / np.abs(in_state).max(),
             "stated": np.max(numbers * table.error.to_numpy()) / size,
             # The optimiser's own derivatives are no truer than this.
             "covered": np.mean(misses <= table.error.to_numpy() + 1e-3 * size / np.abs(numbers)),
@@ -66,6 +72,7 @@ def summary(rows: list[dict[str, Any]]) -> dict[str, Any]:
         "nan": np.sum(np.isnan(misses)),
         "median_miss": np.nanmedian(misses),
         "worst_miss": np.nanmax(misses),
+        "state_within_1%": sum(row["state_miss"] <= 0.01 for row in rows),
         "covered": np.mean([row["covered"] for row in rows]),
     }
 

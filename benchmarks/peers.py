@@ -96,7 +96,9 @@ def contest(name: str) -> list[dict[str, Any]]:
     returns = np.array([path[0] for path in paths.values()])
     guides = [list(paths.values())[k] for k in np.nanargmax(returns, axis=0)]
     optimiser = yardsticks.optimised(case.model, problem, case.times)
-    optimal, seconds = once(lambda: [optimiser(g[1][i], g[2][i]).value for i, g in enumerate(guides)])
+    optimal, seconds = once(
+        lambda: [optimiser(g[1][i], g[2][i]).value for i, g in enumerate(guides)]
+    )
     best = np.nanmax(np.vstack([returns, optimal]), axis=0)
     rows = [
         {

@@ -38,6 +38,14 @@ def solver(matrix: Array) -> Callable[[Array], Array]:
     return functools.partial(jax.scipy.linalg.lu_solve, jax.scipy.linalg.lu_factor(matrix))
 
 
+def times(matrix: Array, right: Array) -> Array:
+    """The matrix product. Written as a sum, a small one fuses with its neighbours."""
+    if matrix.shape[1] >= MOST_WRITTEN_OUT:
+        return matrix @ right
+    terms = [jnp.multiply.outer(matrix[:, k], right[k]) for k in range(len(right))]
+    return functools.reduce(jnp.add, terms)
+
+
 def damped_inverse(jacobian: Array, damping: Array) -> Array:
     """(J'J + damping·I)⁻¹ J', which tends to the pseudo-inverse."""
     q, r = jnp.linalg.qr(jnp.vstack([jacobian, jnp.sqrt(damping) * jnp.eye(jacobian.shape[1])]))

@@ -93,10 +93,10 @@ class Study(eqx.Module):
             raise ValueError(
                 f"x has shape {states.shape}, but its last axis must be {box.size} long."
             )
-        numbers, value, slopes, others = map(
+        numbers, value, slopes, errors = map(
             np.asarray, _slopes(self.loop, states.reshape(-1, box.size))
         )
-        errors = 2 * np.abs(slopes - others) + _DISCRETISATION * np.abs(slopes)
+        errors = errors + _DISCRETISATION * np.abs(slopes)
         relative = numbers / (value or np.nan)
         columns = {
             "parameter": numbers,
@@ -114,23 +114,35 @@ def _is_integer(leaf: Any) -> bool:
 
 @compiled
 def _slopes(loop: Loop, states: Any) -> tuple[Array, Array, Array, Array]:
-    """The parameters, the mean value, its derivatives, and a second estimate of those."""
+    """The parameters, the mean value, its derivatives, and their errors."""
     reals, others = eqx.partition(loop.plant.reward.parameters, eqx.is_inexact_array)
     numbers, unravel = ravel_pytree(reals)
 
-    def mean(function: Any, numbers: Array) -> Array:
-        plant = _with_parameters(loop.plant, eqx.combine(unravel(numbers), others))
-        return jnp.mean(
-            jax.vmap(function, (None, 0))(dataclasses.replace(loop, plant=plant), states)
-        )
+    def changed(numbers: Array) -> Plant:
+        return _with_parameters(loop.plant, eqx.combine(unravel(numbers), others))
 
+    def mean(function: Any, numbers: Array) -> Array:
+        varied = dataclasses.replace(loop, plant=changed(numbers))
+        return jnp.mean(jax.vmap(function, (None, 0))(varied, states))
+
+    def on_optimum(stretch: Array, x: Array) -> tuple[Array, Array]:
+        path = dataclasses.replace(loop, duration=stretch * loop.duration).extremal(x)
+        return jax.grad(lambda p: path.envelope(changed(p), x, loop.two_speed))(numbers), path.doubt
+
+    if loop.optimal:  # The second estimate takes other steps, and so converges differently.
+        each = jax.vmap(jax.vmap(on_optimum, (None, 0)), (0, None))
+        (slopes, seconds), (doubts, _) = each(jnp.array([1.0, 0.7]), states)
+        errors = 3 * jnp.abs(slopes - seconds) + doubts[:, None] * jnp.abs(slopes)
+        return numbers, mean(Loop.__call__, numbers), slopes.mean(0), errors.mean(0)
     value, slopes = jax.value_and_grad(mean, 1)(Loop.__call__, numbers)
     if not loop.switching:
-        return numbers, value, slopes, jax.grad(mean, 1)(Loop.by_costate, numbers)
-    steps = _STEP * jnp.where(numbers == 0, 1, jnp.abs(numbers))
-    moves = jnp.vstack([jnp.diag(steps), -jnp.diag(steps)])
-    up, down = jax.lax.map(lambda move: mean(Loop.by_path, numbers + move), moves).reshape(2, -1)
-    return numbers, value, slopes, (up - down) / (2 * steps)
+        second = jax.grad(mean, 1)(Loop.by_costate, numbers)
+    else:
+        steps = _STEP * jnp.where(numbers == 0, 1, jnp.abs(numbers))
+        moves = jnp.vstack([jnp.diag(steps), -jnp.diag(steps)])
+        ends = jax.lax.map(lambda move: mean(Loop.by_path, numbers + move), moves)
+        second = (ends[: len(steps)] - ends[len(steps) :]) / (2 * steps)
+    return numbers, value, slopes, 2 * jnp.abs(slopes - second)
 
 
 def _with_parameters(plant: Plant, parameters: tuple[Any, ...]) -> Plant:

@@ -137,7 +137,7 @@ def evaluate(
         for name, f in attempt.method.extras(attempt.critic).items()
     }
     value = StateFunction(_guarded(valid, reported_value(plant, attempt, 0)), n)
-    study = _study(problem, plant, attempt)
+    study = _study(problem, plant, attempt, 0)
     return _checked(
         Evaluation(value, attempt.method, attempt.verdict, limit, plant.states, study, functions),
         throw,
@@ -227,8 +227,8 @@ def _without_limits(found: Attempt) -> Attempt:
     return found._replace(verdict=dataclasses.replace(found.verdict, code=code))
 
 
-def _study(problem: Problem, plant: Plant, attempt: Attempt) -> Study | None:
-    return attempt.paths and Study.of(problem, closed_loop(plant, attempt))
+def _study(problem: Problem, plant: Plant, attempt: Attempt, rounds: int | None) -> Study | None:
+    return attempt.paths and Study.of(problem, closed_loop(plant, attempt, rounds))
 
 
 def _guarded(valid: Array, tree: Any) -> Any:
@@ -259,7 +259,7 @@ def _solution(
         verdict=attempt.verdict,
         tolerance=tolerance,
         states=plant.states,
-        study=_study(problem, plant, attempt),
+        study=_study(problem, plant, attempt, rounds),
         policy=StateFunction(_guarded(valid & settled, attempt.policy), n),
         iterations=run.rounds,
         history=_guarded(valid & settled, history),

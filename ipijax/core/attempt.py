@@ -27,7 +27,7 @@ from .slopes import Loop
 from .values import Confined, LookingAhead, Value
 
 # Each derivative of a fit loses one to two digits, so two are true to 5% only below this error.
-_SMOOTH = 1e-4
+_SMOOTH = 1e-5
 _ENDS = 15
 
 
@@ -140,21 +140,24 @@ def single_attempt(task: Task, method: Method) -> Attempt:
     return contested(task, found, lqr.returns, (given or lqr).returns)
 
 
-def closed_loop(plant: Plant, found: Attempt) -> Loop:
+def closed_loop(plant: Plant, found: Attempt, rounds: int | None) -> Loop:
     """The attempt's loop, from which the derivatives of its value come."""
     plan, paths = found.method.plan, found.paths
-    settled = found.run is None or found.run.differentiable
+    smooth = is_smooth(plant, found) & (found.run is None or found.run.differentiable)
+    rough = plan.fitter.scheduled or not (is_traced(smooth) or smooth)
     duration, spread = _extent(paths, constant(plan.units.time))
     return Loop(
         plant=plant,
         policy=found.policy,
         value=_looking_ahead(plant, found),
         critic=found.value,
-        time_scale=constant(plan.units.time),
+        units=constant(plan.units),
         duration=duration,
         ends=paths.ends[:_ENDS],
         spread=spread,
-        smooth=settled & is_smooth(plant, found),
+        smooth=None if rough else smooth,
+        optimal=rounds is None and not found.method.recipe and (rough or is_traced(smooth)),
+        two_speed=plan.two_speed,
         stiff=plan.stiff,
         switching=plan.fitter.switching,
     )
@@ -180,8 +183,10 @@ def reported_value(plant: Plant, found: Attempt, rounds: int | None) -> Value:
     linear = found.run is not None or found.policy.function.formula.degree(0) <= 1
     if found.paths is None or (linear and _holds_everywhere(plant, method)) or method.recipe:
         return value
-    if is_traced((plant, found.policy)) and (not rounds or method.plan.fitter.scheduled):
-        value = closed_loop(plant, found)
+    if not rounds or method.plan.fitter.scheduled:
+        loop = closed_loop(plant, found, rounds)
+        # Where only the state can vary, a smooth fit's own slope is true, and far cheaper.
+        value = loop if is_traced((plant, found.policy)) or loop.smooth is None else value
     return Confined(value, region_of(plant, method))
 
 

@@ -1,8 +1,8 @@
 """Derivatives of the value, from the closed loop and not from the fit.
 
 A basis is chosen to hold the value, and may be far too poor for its derivative. The return of the
-simulated loop has no such limit. By the envelope theorem it has the optimal value's derivative
-too, since to first order an optimal policy's return does not change with the policy.
+simulated loop has no such limit. It has the optimal value's derivative too if the policy is very
+nearly optimal, and otherwise `ipijax.core.envelope` finds that.
 """
 
 import functools
@@ -19,13 +19,15 @@ from jax.lax import stop_gradient
 from ..flow.field import closed_loop_rates, held_step
 from ..flow.solvers import march
 from ..methods.base import Policy
+from ..problem.goal import Units
 from ..problem.plant import Plant
 from .derivatives import differentiable_if, tied_to
+from .envelope import Extremal, extremal
 from .values import Value
 
 # Steps come in blocks, of which only those needed are run, and each is recomputed in reverse mode.
 _BLOCK, _MOST_BLOCKS, _LEAST_BLOCKS = 128, 128, 4
-_STEPS_IN_A_TIME_SCALE = 16
+_STEPS_IN_A_TIME_SCALE = 64
 # A simulation that misses the value by this share of its range has lost the path.
 _LOST = 0.05
 
@@ -39,7 +41,8 @@ class Loop(eqx.Module):
         duration: How long the return takes to stop depending on anything but its rest.
         ends: States where paths end.
         spread: The range of the value over the box.
-        smooth: Whether the value is known to have second derivatives.
+        smooth: Whether the value is known to have second derivatives; ``None`` if known not to be.
+        optimal: Whether the value is meant as the optimum's, and is not known to be smooth.
         switching: Whether the policy may jump.
     """
 
@@ -47,11 +50,13 @@ class Loop(eqx.Module):
     policy: Policy
     value: Value
     critic: Value
-    time_scale: Array
+    units: Units
     duration: Array
     ends: Array
     spread: Array
-    smooth: Array
+    smooth: Array | None
+    optimal: bool = eqx.field(static=True)
+    two_speed: bool = eqx.field(static=True)
     stiff: bool = eqx.field(static=True)
     switching: bool = eqx.field(static=True)
 
@@ -61,7 +66,22 @@ class Loop(eqx.Module):
 
     def simulated(self, x: Array) -> Array:
         """A function whose derivatives are the return's."""
-        return self.by_costate(x) if self.switching else self.by_path(x)
+        if not self.optimal:
+            return self.by_costate(x) if self.switching else self.by_path(x)
+        if self.smooth is None:
+            return self.by_optimum(x)
+        return jax.lax.cond(self.smooth, Loop.by_path, Loop.by_optimum, self, x)
+
+    def extremal(self, x: Array) -> Extremal:
+        """The optimal path near the policy's."""
+        parts = self.plant, self.units, self.policy, self.critic, x, self.duration
+        return extremal(*stop_gradient(parts), self.two_speed)
+
+    def by_optimum(self, x: Array) -> Array:
+        """The return of that path."""
+        path = self.extremal(x)
+        envelope = path.envelope(self.plant, x, self.two_speed)
+        return path.values[0] + (envelope - stop_gradient(envelope))
 
     def by_path(self, x: Array) -> Array:
         """The return itself. A switch makes its derivative that of the solver's chatter."""
@@ -95,13 +115,13 @@ class Loop(eqx.Module):
 
         start = x, jnp.zeros(()), jnp.zeros(())
         (_, total, last), elapsed = self._in_blocks(
-            block, start, 4 * _STEPS_IN_A_TIME_SCALE / self.time_scale
+            block, start, _STEPS_IN_A_TIME_SCALE / self.units.time
         )
         return total + last * stop_gradient(jnp.where(rate > 0, jnp.exp(-rate * elapsed) / rate, 0))
 
     def _in_blocks(self, block: Callable[..., Any], start: Any, rate: Any) -> tuple[Any, Array]:
         """Run blocks of at least ``rate`` steps to a unit of time. Also gives the time taken."""
-        rate = jnp.maximum(rate, _STEPS_IN_A_TIME_SCALE / self.time_scale)
+        rate = jnp.maximum(rate, _STEPS_IN_A_TIME_SCALE / self.units.time)
         count = jnp.clip(jnp.ceil(self.duration * rate / _BLOCK), _LEAST_BLOCKS, _MOST_BLOCKS)
         count, length = stop_gradient((count, self.duration / count))
 
@@ -133,7 +153,9 @@ def _value(loop: Loop, x: Array) -> Array:
 def _value_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     loop, value = primals[0], _value(*primals)
     earned, slope = jax.jvp(Loop.simulated, primals, tangents)
-    lost = not loop.switching and ~(jnp.abs(earned - value) <= _LOST * loop.spread)
+    lost = (loop.optimal or not loop.switching) and ~(
+        jnp.abs(earned - value) <= _LOST * loop.spread
+    )
     # Differentiating steps twice misses what a kink adds, so that is done for smooth values only.
-    one = differentiable_if(loop.smooth, tied_to(primals, jnp.ones(())))
+    one = differentiable_if(loop.smooth is not None and loop.smooth, tied_to(primals, jnp.ones(())))
     return value, slope * one * jnp.where(lost, jnp.nan, 1.0)

@@ -15,12 +15,13 @@ from jax import Array
 from ..arrays import scatter
 from ..checks import is_traced
 from ..compiler import compiled_with
-from ..flow.optimiser import Optimised, Trajectory, held_path, optimise
+from ..flow.optimiser import Trajectory
 from ..flow.paths import Outcome, Paths
 from ..improvement.regulated import Regulated
 from ..problem.box import Box
 from ..problem.regulator import Regulator
 from .bench import Bench
+from .plans import Optimised, optimise, planner
 
 _SAMPLED, _RESTS, _NEARBY = 48, 6, 16
 # Each start has three guesses: the policy's path, LQR's, and the policy's after a random kick.
@@ -99,16 +100,7 @@ def contest(
     trials = _trials(bench, policy.region, policy.regulator.state, paths, sampled)
     # Riccati's answer is known to be the best there, so no optimiser could add to it.
     exact = bench.plant.linear_quadratic
-    plans = (
-        None
-        if exact
-        else optimise(
-            bench.plant,
-            bench.units,
-            *_guesses(bench, policy, paths, trials),
-            bench.two_speed,
-        )
-    )
+    plans = None if exact else optimise(bench, *_guesses(bench, policy, paths, trials))
     starts, rests, least = _follow_ups(trials, plans, len(known))
     both = policy, policy.alone()
     later = [bench.follow(p, starts, least_scale=least) for p in both]
@@ -171,7 +163,7 @@ def _guesses(
     bench: Bench, policy: Regulated, paths: Paths, trials: _Trials
 ) -> tuple[Trajectory, Array, Array]:
     """The optimiser's first paths, their horizons, and the gain that is not worth a sweep."""
-    plant, count, m = bench.plant, len(trials.starts), bench.usual.size
+    count, m = len(trials.starts), bench.usual.size
     longest = _LONGEST * (bench.slow_time / 4 if bench.two_speed else bench.units.time)
     draws = scatter(count, m + 3)
     # A plan's kept part should outlast the policy's own transient.
@@ -181,13 +173,14 @@ def _guesses(
     horizons = jnp.concatenate([own, jnp.sqrt(own * longest), longest * (1 + draws[:, 0]) / 2])
 
     def guess(kind: Any, draw: Any, x: Array, horizon: Array) -> Trajectory:
-        def act(share: Array, x: Array) -> Array:
+        def act(time: Array, x: Array) -> Array:
+            share = time / horizon
             sides = jnp.sign(jnp.sin(2 * np.pi * draw[3:] + 60 * draw[2] ** 2 * share))
             kick = bench.usual.centre + bench.usual.radius * sides * _HARDEST ** (draw[0] ** 2)
             kicked = (kind == 2) & (share < 0.3 * draw[1] ** 2 + 0.01)
             return jnp.where(kicked, kick, jnp.where(kind == 1, policy.regulator(x), policy(x)))
 
-        return held_path(plant, act, x, horizon, bench.two_speed)
+        return planner(bench, horizon).guess(act, x, parts=8)
 
     kinds, repeated = np.repeat(np.arange(_GUESSES), count), (_GUESSES, 1)
     guesses = jax.vmap(guess)(

@@ -1,0 +1,77 @@
+"""The trajectory optimiser as a rival: plans that owe nothing to any fitted value."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..compiler import compiled
+from ..flow.field import held_step
+from ..flow.optimiser import Planner, Progress, Trajectory, growing_steps
+from ..linalg import times
+from .bench import Bench
+
+_STEPS = growing_steps(72)
+# The plan's last steps are spoiled by its end being near, so only those before are used.
+_KEPT = 58
+_SUBSTEPS = 4
+_MOST_SWEEPS = 40
+
+
+class Optimised(NamedTuple):
+    """The kept part of a plan, simulated again with finer steps than it was optimised on.
+
+    Attributes:
+        earned: The discounted return until ``end``, or −∞ if the plan failed.
+        end: Where it stops.
+        discount: The weight on what follows.
+    """
+
+    earned: Array
+    end: Array
+    discount: Array
+
+
+def planner(bench: Bench, horizon: Array) -> Planner:
+    return Planner(bench.plant, bench.units, horizon * _STEPS, bench.two_speed)
+
+
+@compiled
+def optimise(bench: Bench, guesses: Trajectory, horizons: Array, enough: Array) -> Optimised:
+    """Improve a batch of guesses until a sweep gains less than ``enough`` for each."""
+
+    def advance(state: tuple[Progress, Array]) -> tuple[Progress, Array]:
+        return jax.vmap(lambda h, p: planner(bench, h).sweep(p))(horizons, state[0]), state[1] + 1
+
+    def unfinished(state: tuple[Progress, Array]) -> Array:
+        gained = jnp.mean(jnp.minimum(state[0].gained / enough, 30))
+        return (gained > 1) & (state[1] < _MOST_SWEEPS)
+
+    first = jax.vmap(Planner.begin)(guesses, 100 * enough)
+    found = jax.lax.while_loop(unfinished, advance, (first, jnp.array(0)))[0]
+    return jax.vmap(functools.partial(_replay, bench))(horizons, found)
+
+
+def _replay(bench: Bench, horizon: Array, found: Progress) -> Optimised:
+    """An optimiser exploits the error of its own steps; finer ones show what the plan earns."""
+    plant, steps, rate = bench.plant, horizon * _STEPS[:_KEPT], bench.plant.discount_rate
+    plan = [part[:_KEPT] for part in (found.path.states, found.path.actions, found.gain)]
+
+    def advance(x: Array, now: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+        h, state, action, gain = now
+        u = plant.limit(action + times(gain, x - state))
+        end, earned = jax.lax.scan(
+            lambda x, _: held_step(plant, x, u, h, bench.two_speed), x, length=_SUBSTEPS
+        )
+        return end, (x, earned @ jnp.exp(-rate * h * np.arange(_SUBSTEPS)))
+
+    end, (states, earned) = jax.lax.scan(advance, plan[0][0], (steps / _SUBSTEPS, *plan))
+    earned = earned @ jnp.exp(-rate * (steps.cumsum() - steps))
+    # A replay that leaves its plan has met motion too fast for these steps, and proves nothing.
+    strayed = jnp.abs(states - plan[0]) / plant.states.radius
+    sound = jnp.isfinite(earned) & jnp.isfinite(end).all() & (strayed.max() < 0.1)
+    end = jnp.where(sound, end, states[0])
+    return Optimised(jnp.where(sound, earned, -jnp.inf), end, jnp.exp(-rate * steps.sum()))
