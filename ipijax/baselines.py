@@ -64,8 +64,9 @@ def lqr(problem: Problem) -> LQR:
     assert regulator is not None
     if not regulator.steady:
         raise ValueError(
-            "No steady state was found at which the reward is best, so there is nothing to "
-            "linearise about. Check that an action within the limits can hold the plant still."
+            "No smooth best steady state was found, so there is nothing to linearise about. Either "
+            "the reward has a kink there, or no action within the limits holds the plant still. "
+            "solve needs no such state."
         )
     if not regulator.exists:
         raise ValueError(

@@ -16,7 +16,9 @@ from .arrays import scatter
 from .checks import as_floats, constant
 from .compiler import compiled
 from .core.slopes import Loop
+from .core.values import Confined
 from .figures import subplots
+from .problem.box import Box
 from .problem.expression import Expression
 from .problem.plant import Plant, trace_problem
 from .problem.problem import Problem, numbers_as_arrays
@@ -59,13 +61,21 @@ class Sensitivity:
 
 
 class Study(eqx.Module):
-    """A closed loop whose plant can be given other ``args``, with a name for each number."""
+    """A closed loop whose plant can be given other ``args``.
+
+    Attributes:
+        region: Where its value is known, if not everywhere.
+        error: The value's greatest error, as a share of its range.
+        labels: A name for each number in ``args``.
+    """
 
     loop: Loop
+    region: Box | None
+    error: Array
     labels: tuple[str, ...] = eqx.field(static=True)
 
     @staticmethod
-    def of(problem: Problem, loop: Loop) -> "Study":
+    def of(problem: Problem, loop: Loop, region: Box | None, error: Array) -> "Study":
         """A mass written as 1 is as much a parameter as one written as 1.0, if it works as one."""
         args = numbers_as_arrays(problem.args)
         if any(map(_is_integer, jax.tree.leaves(args))):
@@ -79,7 +89,7 @@ class Study(eqx.Module):
             for path, leaf in jax.tree.leaves_with_path(eqx.filter(args, eqx.is_inexact_array))
             for index in np.ndindex(leaf.shape)
         ]
-        return Study(constant(loop), tuple(labels))
+        return Study(*constant((loop, region, error)), tuple(labels))
 
     def at(self, x: Any) -> Sensitivity:
         """The table for a state, or for the mean over states."""
@@ -93,17 +103,19 @@ class Study(eqx.Module):
             raise ValueError(
                 f"x has shape {states.shape}, but its last axis must be {box.size} long."
             )
-        numbers, value, slopes, errors = map(
-            np.asarray, _slopes(self.loop, states.reshape(-1, box.size))
-        )
+        points = states.reshape(-1, box.size)
+        if self.region and np.isnan(jax.vmap(Confined(jnp.sum, self.region))(points)).any():
+            raise ValueError(f"x must lie where the value is known, which is in {self.region}.")
+        numbers, value, slopes, errors = map(np.asarray, _slopes(self.loop, points))
         errors = errors + _DISCRETISATION * np.abs(slopes)
         relative = numbers / (value or np.nan)
+        doubt = float(self.error * self.loop.spread) / (abs(value) or np.nan)
         columns = {
             "parameter": numbers,
             "derivative": slopes,
             "error": errors,
             "elasticity": slopes * relative,
-            "elasticity_error": np.abs(errors * relative),
+            "elasticity_error": np.abs(errors * relative) + np.abs(slopes * relative) * doubt,
         }
         return Sensitivity(float(value), pd.DataFrame(columns, index=list(self.labels)))
 

@@ -19,6 +19,7 @@ from .core.attempt import (
     bench_of,
     closed_loop,
     is_smooth,
+    region_of,
     reported_value,
     single_attempt,
 )
@@ -228,7 +229,11 @@ def _without_limits(found: Attempt) -> Attempt:
 
 
 def _study(problem: Problem, plant: Plant, attempt: Attempt, rounds: int | None) -> Study | None:
-    return attempt.paths and Study.of(problem, closed_loop(plant, attempt, rounds))
+    if attempt.paths is None:
+        return None
+    method, loop = attempt.method, closed_loop(plant, attempt, rounds)
+    region = None if plant.linear_quadratic else region_of(plant, method)
+    return Study.of(problem, loop, region, attempt.verdict.worst)
 
 
 def _guarded(valid: Array, tree: Any) -> Any:

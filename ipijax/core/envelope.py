@@ -6,17 +6,21 @@ so far and keepₖ that of one step. A policy's own path will not do: its loss o
 order in its error, but that of this derivative is of first. So the path is optimised first.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
 from ..flow.field import held_step
-from ..flow.optimiser import Planner, Progress, Trajectory, growing_steps
+from ..flow.optimiser import KINK, Planner, Progress, Trajectory, growing_steps
+from ..problem.expression import Expression, Formula
 from ..problem.goal import Units
 from ..problem.plant import Plant
 
@@ -30,10 +34,39 @@ _LONGEST = 256
 _MOST_SWEEPS = 80
 # Sweeps end when they gain less than this share of the return's variation.
 _CONVERGED = 1e-8
+# The path is tied this stiffly to the end of the policy's, which is truer than the critic's slope.
+_PINNED = 1e3
+# Steps leave a doubt of this size in costates that are right.
+_LEAST_DOUBT = 0.02
 # A value that changes by less than this, in the problem's units, is that of a path at rest.
 _STILL = 1e-3
 # Costates that miss this much of the value's change show a path on which it has no derivative.
 _MOST_DOUBT = 0.25
+_BLUR = np.linspace(-1, 1, 32)
+
+
+class _Blurred(eqx.Module):
+    """A reward averaged along a short slanted line of states.
+
+    A path may slide along a kink, and its costate then needs a slope between those of the sides.
+    """
+
+    reward: Expression
+    reach: Array
+
+    @property
+    def formula(self) -> Formula:
+        return self.reward.formula
+
+    def __call__(self, x: Array, u: Array) -> Array:
+        return jnp.mean(jax.vmap(lambda share: self.reward(x + share * self.reach, u))(_BLUR))
+
+
+def _blurred(plant: Plant) -> Plant:
+    if not plant.reward.formula.piecewise:
+        return plant
+    reach = KINK * stop_gradient(plant.states.radius) * 0.8 ** np.arange(plant.states.size)
+    return dataclasses.replace(plant, reward=_Blurred(plant.reward, reach))  # type: ignore[arg-type]
 
 
 class Extremal(NamedTuple):
@@ -54,6 +87,7 @@ class Extremal(NamedTuple):
 
     def envelope(self, plant: Plant, x: Array, stiff: bool) -> Array:
         """A number with the optimal value's derivatives in the plant and in the start."""
+        plant = _blurred(plant)
         rate, low, high = plant.discount_rate, plant.actions.low, plant.actions.high
 
         def term(h: Array, u: Array, x: Array, end: Array, value: Array, costate: Array) -> Array:
@@ -82,11 +116,12 @@ def extremal(
     stiff: bool,
 ) -> Extremal:
     """Optimise the policy's path from x. The arguments must carry no derivatives."""
+    plant = _blurred(plant)
     steps = _STEPS * (duration if stiff else jnp.minimum(duration, _LONGEST * units.time))
     guess = Planner(plant, units, steps, stiff).guess(lambda t, x: policy(x), x, parts=4)
     # A critic may have a kink where paths rest, which would stall the sweeps. A parabola has none.
     level, slope = jax.value_and_grad(critic)(guess.end)
-    bend = units.reward * units.time / plant.states.radius**2
+    bend = _PINNED * units.reward * units.time / plant.states.radius**2
 
     def terminal(x: Array) -> Array:
         return level + (slope - bend * (x - guess.end) / 2) @ (x - guess.end)
@@ -109,7 +144,9 @@ def extremal(
     optimised = _kept(planner, found.path, costates)
     fitted = _kept(planner, guess, jax.vmap(jax.grad(critic))(guess.states))
     return jax.tree.map(
-        functools.partial(jnp.where, optimised.doubt < fitted.doubt), optimised, fitted
+        functools.partial(jnp.where, optimised.doubt < fitted.doubt + _LEAST_DOUBT),
+        optimised,
+        fitted,
     )
 
 

@@ -58,7 +58,9 @@ def capture(solution: Any, name: str) -> Program:
         ) from None
     if len(shape) != (name == "policy"):
         raise ValueError(f"The {name} returns an array of shape {shape} for one state.")
-    _compare(name, function, program, _samples(*domain_of(solution)))
+    # A value that follows a switching loop magnifies rounding, but not beyond its stated error.
+    slack = np.nan_to_num(float(solution.error), posinf=0) if name == "value" else 0.0
+    _compare(name, function, program, _samples(*domain_of(solution)), slack)
     return program
 
 
@@ -69,7 +71,7 @@ def _samples(low: np.ndarray, high: np.ndarray) -> np.ndarray:
     return (low + high) / 2 + spread * (high - low)
 
 
-def _compare(name: str, function: Any, program: Program, states: np.ndarray) -> None:
+def _compare(name: str, function: Any, program: Program, states: np.ndarray, slack: float) -> None:
     original = jax.jit(lambda x: function(x))
     interpreter, run = Interpreter(program), jax.jit(lambda f, x: f(x))
     expected = np.array([np.ravel(original(x)) for x in states], np.float64)
@@ -83,7 +85,7 @@ def _compare(name: str, function: Any, program: Program, states: np.ndarray) -> 
         # An output that is zero but for rounding is judged against the others.
         size = np.maximum(largest(expected), 1e-3 * largest(expected).max())
         noise = _NOISE_MULTIPLE * largest(nudged - expected)
-        allowed = np.clip(noise, _FLOOR * size, _CEILING * size) + 1e-14
+        allowed = np.clip(noise, _FLOOR * size, _CEILING * size) + slack * size + 1e-14
         agree = (np.abs(found - expected) <= allowed) | (found == expected)
     agree |= np.isnan(found) & np.isnan(expected)
     if not agree.all():

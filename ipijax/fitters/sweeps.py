@@ -7,6 +7,7 @@ problems" (1978). A sweep averages values with positive weights, so no error can
 import dataclasses
 from typing import Any, ClassVar, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,8 +16,8 @@ from jax import Array
 from ..bases import Grid
 from .rows import Equations, Fitter
 
-#: The rounds that suffice from a coarser answer, or from that of a like problem.
-RESUMED_ROUNDS = 14
+# The rounds that suffice from a coarser answer, and the further ones for that of a like problem.
+_REFINING_ROUNDS, _OPENING_ROUNDS = 14, 20
 _CLOSING_ROUNDS = 2
 
 
@@ -27,11 +28,14 @@ class Sweeps(Fitter):
         rounds: The length of the schedule.
         sweeps: The most in a round. Early rounds make fewer, since their policy changes most.
         level: The value to start from: that of resting at the goal.
+        opening: The first rounds, whose windows shrink from the longest that one step allows. A
+            change spreads by a window at a time, and where nodes are close a window is very short.
     """
 
     rounds: Any
     sweeps: Any
     level: Any
+    opening: Any = eqx.field(default_factory=lambda: np.array(0))
 
     scheduled: ClassVar[bool] = True
     switching: ClassVar[bool] = True
@@ -50,8 +54,17 @@ class Sweeps(Fitter):
     def begin(self, basis: Grid, critic: Any, states: Array) -> tuple[Any, Any]:
         return critic + (critic == 0).all() * self.level, np.array(0)
 
+    def refining(self) -> Self:
+        """The fitter to use when starting from this problem's answer on a coarser grid."""
+        return dataclasses.replace(self, rounds=np.array(_REFINING_ROUNDS))
+
     def resumed(self, basis: Grid) -> Self:
-        return dataclasses.replace(self, rounds=np.array(RESUMED_ROUNDS))
+        rounds = np.array(_OPENING_ROUNDS + _REFINING_ROUNDS)
+        return dataclasses.replace(self, rounds=rounds, opening=np.array(_OPENING_ROUNDS))
+
+    def lengthening(self, rounds: Array) -> Array:
+        """How far the next round's windows are from the usual towards the longest, from 0 to 1."""
+        return jnp.clip(1.5 * (self.opening - rounds) / jnp.maximum(self.opening, 1), 0, 1)
 
     def fit(self, basis: Grid, equations: Equations, previous: Any, viscosity: Array) -> Any:
         raise TypeError("A Grid is fitted over many rounds, not in one.")
@@ -66,6 +79,8 @@ class Sweeps(Fitter):
         def sweep(_: Any, values: Array) -> Array:
             return rows.target + keep * jax.vmap(basis.interpolate, (None, 0))(values, cells)
 
-        share = jnp.minimum(2 * (progress + 1) / self.rounds, 1) * ~self.closing(progress)
+        share = jnp.minimum(2 * (progress + 1) / self.rounds + self.opening, 1) * ~self.closing(
+            progress
+        )
         count = jnp.ceil(share * self.sweeps).astype(int)
         return jax.lax.fori_loop(0, count, sweep, previous[:, 0])[:, None], progress + 1

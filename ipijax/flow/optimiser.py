@@ -23,6 +23,8 @@ from .field import held_step
 _STEP_LENGTHS = np.array([1.0, 0.4, 0.1])
 _FIRST_DAMPING = 0.01
 _LOST = 100  # Half-widths of the box.
+#: A kink in the reward bends it within this many half-widths.
+KINK = 3e-3
 
 
 def growing_steps(count: int) -> np.ndarray:
@@ -80,7 +82,7 @@ class Planner(eqx.Module):
         return jnp.exp(-self.plant.discount_rate * jnp.append(0.0, jnp.cumsum(self.steps)))
 
     def guess(self, act: Callable[[Array, Array], Array], x: Array, parts: int = 1) -> Trajectory:
-        """The path under ``act(time, x)``, asked ``parts`` times in a step, and its mean actions."""
+        """The path under ``act(time, x)``, asked ``parts`` times in a step, with mean actions."""
         plant, lengths = self.plant, jnp.repeat(self.steps / parts, parts)
         begins = lengths.cumsum() - lengths
 
@@ -160,7 +162,7 @@ class Planner(eqx.Module):
             h, x, u = now
             z, keep = jnp.concatenate([x, u]), jnp.exp(-plant.discount_rate * h)
             jacobian, pull = jax.jacfwd(lambda z: held_step(plant, z[:n], z[n:], h, self.stiff))(z)
-            bend = -h * jax.hessian(lambda z: plant.reward(z[:n], z[n:]))(z)
+            bend = h * _reward_bend(plant, z, sizes)
             jacobian, pull, bend = map(_finite, (jacobian, pull, bend))
             # Axes along which the cost curves down, as at the bottom of a swing, are taken as flat.
             convex = jnp.diagonal(bend) > 0
@@ -189,6 +191,21 @@ class Planner(eqx.Module):
 
     def _terminal(self, x: Array) -> Array:
         return jnp.zeros(()) if self.terminal is None else self.terminal(x)
+
+
+def _reward_bend(plant: Plant, z: Array, sizes: Array) -> Array:
+    """The cost's Hessian in the state and the action, with any kink nearby spread into it."""
+
+    def cost(z: Array) -> Array:
+        return -plant.reward(*jnp.split(z, [plant.states.size]))
+
+    hessian = jax.hessian(cost)(z)
+    if not plant.reward.formula.piecewise:
+        return hessian
+    moves = KINK * sizes
+    sides = jax.vmap(lambda move: cost(z + move) + cost(z - move))(jnp.diag(moves))
+    secants = _finite((sides - 2 * cost(z)) / moves**2 - jnp.diagonal(hessian))
+    return hessian + jnp.diag(jnp.maximum(secants, 0))
 
 
 def _finite(values: Array) -> Array:

@@ -25,6 +25,10 @@ _LINEAR = frozenset(
     | {"broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "reduce_sum", "copy", "tile"}
     | {"cumsum"}
 )
+_PIECEWISE = frozenset(
+    {"abs", "sign", "max", "min", "clamp", "reduce_max", "reduce_min", "select_n", "cond"}
+    | {"custom_jvp_call", "custom_vjp_call"}
+)
 _LINEAR_IN_FIRST = frozenset({"div", "convert_element_type", "gather", "dynamic_slice"})
 _LINEAR_IN_LAST = frozenset({"custom_linear_solve", "triangular_solve"})
 _LINEAR_IN_ENDS = frozenset({"scatter", "scatter-add"})
@@ -109,6 +113,11 @@ class Formula:
                 degree = known[0] * params.get("y", 2)
             degrees.update(dict.fromkeys(outputs, degree))
         return degrees.get(self._output, 0) if isinstance(self._output, _Slot) else 0
+
+    @property
+    def piecewise(self) -> bool:
+        """Whether it may have a kink or a jump."""
+        return any(step.primitive.name in _PIECEWISE for step in self._steps)
 
     def reads_whole(self, position: int) -> bool:
         """Whether one input is used other than by picking out entries."""

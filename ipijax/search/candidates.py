@@ -83,7 +83,7 @@ class Candidates:
         grid = graded(grid.place(domain), plant.states, centre, visited)
         method = planned(plant, self.method.replace(basis=grid), self.scales, None)
         if scout is not None and scout.run is not None:
-            method = resuming(method.with_plan(fitter=method.plan.fitter.resumed(grid)), scout)
+            method = resuming(method.with_plan(fitter=method.plan.fitter.refining()), scout)
         self.scout = self._run(method, self._initial)
         return self.scout
 

@@ -52,7 +52,9 @@ class LookAhead(Source):
         plant, method, request = jax.lax.stop_gradient((plant, method, request))
         plan, grid, values = method.plan, method.basis, request.critic[:, 0]
         cells, typical = _cells(grid, values), plan.units.reward * plan.slow_time
-        lengths = prepared * jnp.where(plan.fitter.closing(request.rounds), _CLOSING_SHARE, 1)
+        usual, longest = prepared.T
+        lengths = usual * (longest / usual) ** plan.fitter.lengthening(request.rounds)
+        lengths *= jnp.where(plan.fitter.closing(request.rounds), _CLOSING_SHARE, 1)
         floor = plan.fitter.level - _FORBIDDEN * typical
 
         def window(x: Array, h: Array, u: Array) -> tuple[Array, Array]:
@@ -84,7 +86,7 @@ class LookAhead(Source):
 
 @compiled
 def _durations(plant: Plant, method: Method) -> Array:
-    """For each node, the time to cross a few cells, within what one step integrates well."""
+    """For each node, the time to cross a few cells, and the most that one step integrates well."""
     plan, radius = method.plan, plant.states.radius
     widths = jnp.stack(
         jnp.meshgrid(*(jnp.asarray(jnp.gradient(k)) for k in method.basis.knots), indexing="ij"), -1
@@ -96,8 +98,9 @@ def _durations(plant: Plant, method: Method) -> Array:
         jacobian = jax.jacfwd(plant.dynamics)(x, actions[0]) * radius[None, :] / radius[:, None]
         # The norm of the square bounds the fastest mode, and ignores a chain of integrators.
         fastest = 0.0 if plan.stiff else jnp.sqrt(jnp.max(jnp.abs(jacobian @ jacobian)))
-        rates = jnp.append(speed / width / (_CELLS * np.sqrt(method.basis.shape)), fastest)
-        return 1 / jnp.max(rates, where=jnp.isfinite(rates), initial=1 / method.window)
+        rates = jnp.append(fastest, speed / width / (_CELLS * np.sqrt(method.basis.shape)))
+        rates = jnp.maximum(jnp.where(jnp.isfinite(rates), rates, 0), 1 / method.window)
+        return 1 / jnp.stack([rates.max(), rates[0]])
 
     return chunked_map(duration, plan.starts.states, widths.reshape(-1, len(radius)), chunk=_CHUNK)
 
