@@ -187,6 +187,8 @@ def _tolerance(tolerance: float | None, default: float) -> Any:
 
 def _answer(task: Task, method: Method, budget: float, progress: Progress) -> Attempt:
     """Plan the method as far as is needed, and run it."""
+    if task.rounds == 0 and method.plan and not method.plan.source.evaluates:
+        method = method.replace()
     plant, rounds, plan = task.plant, task.rounds, method.plan
     transformed = is_transformed((plant, method, task.policy, task.tolerance))
     regulate = rounds != 0 and not method.recipe

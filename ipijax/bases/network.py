@@ -10,11 +10,13 @@ import numpy as np
 from jax import Array
 
 from ..checks import as_count
-from ..compiler import total
 from .base import Basis
 
-SQUARED = 16
-_LEVEL = 2.0
+_LEAST_SQUARES = 12
+# Where the Riccati cost levels off, in units of the scale.
+_CEILING = 1.5
+# The power of the soft minimum over heads: two blend where they are within about 1/16 of each other.
+_SHARPNESS = 16
 
 Layers = tuple[eqx.nn.Linear, ...]
 
@@ -27,23 +29,29 @@ class Network(Basis):
     Args:
         width: The units in each hidden layer.
         depth: The number of hidden layers.
-        rounds: The rounds of training, which do not stop by themselves.
+        rounds: The rounds of training; by default the solver's choice.
         seed: Fixes the initial weights and the samples.
 
     Attributes:
         scale: The typical size of the outputs.
-        pin: If set, a goal and the value there. The first output is then that value less a sum
-            of squares that vanish at the goal, so it peaks there as an optimal value does.
+        level: What is added to the first output.
+        pin: If set, a goal. The first output is then the level less a sum of squares that vanish
+            at the goal, so it peaks there as an optimal value does.
         root: If set, a matrix L such that those squares start as the Riccati cost |L δx|². It is
             levelled off far from the goal, where that cost overstates a limited or curved plant's.
+        heads: The cost is the least of this many such sums, so that it can have kinks.
     """
 
     width: int = eqx.field(static=True, default=64, converter=lambda n: as_count(n, "width"))
     depth: int = eqx.field(static=True, default=3, converter=lambda n: as_count(n, "depth"))
-    rounds: int = eqx.field(static=True, default=1100, converter=lambda n: as_count(n, "rounds"))
+    rounds: int | None = eqx.field(
+        static=True, default=None, converter=lambda n: None if n is None else as_count(n, "rounds")
+    )
     seed: int = eqx.field(static=True, default=0)
     scale: Any = eqx.field(default=None, kw_only=True, repr=False)
-    pin: tuple[Any, Any] | None = eqx.field(default=None, kw_only=True, repr=False)
+    level: Any = eqx.field(default=None, kw_only=True, repr=False)
+    heads: int = eqx.field(static=True, default=1, kw_only=True, repr=False)
+    pin: Any = eqx.field(default=None, kw_only=True, repr=False)
     root: Any = eqx.field(default=None, kw_only=True, repr=False)
 
     accuracy: ClassVar[float] = 1e-4
@@ -58,11 +66,15 @@ class Network(Basis):
     def _inputs(self) -> int:
         return self.domain.size + sum(self.domain.periodic)
 
+    @property
+    def _squares(self) -> int:
+        return max(_LEAST_SQUARES, self.domain.size)
+
     def features(self, x: Array) -> Array:
         raise TypeError("A Network is not linear in its weights, so least squares cannot fit it.")
 
     def initial(self, outputs: int) -> Layers:
-        squared = 0 if self.pin is None else SQUARED
+        squared = 0 if self.pin is None else self.heads * self._squares
         sizes = [self._inputs, *[self.width] * self.depth, outputs + squared]
         keys = jax.random.split(jax.random.key(self.seed), self.depth + 1)
         *hidden, last = (
@@ -72,34 +84,56 @@ class Network(Basis):
         return *jax.tree.map(lambda w: 2 * w, hidden), jax.tree.map(lambda w: w / 10, last)
 
     def combine(self, weights: Layers, x: Array) -> Array:
-        def forward(x: Array) -> Array:
-            # Training holds the weights in single precision, which is twice as fast.
-            h = self._embed(x).astype(weights[0].weight.dtype)
-            for layer in weights[:-1]:
-                h = jax.nn.silu(layer(h))
-            return weights[-1](h)
+        outputs = self.unscaled(weights, self.embed(x).astype(weights[0].weight.dtype))
+        return self.scale * outputs.astype(float) + np.eye(len(outputs))[0] * self.level
 
-        if self.pin is None:
-            return self.scale * forward(x).astype(float)
-        outputs = forward(x)
-        terms = (outputs - forward(self.pin[0]))[-SQUARED:]
-        if self.root is not None:
-            linear = self.root @ self._from_goal(x) / jnp.sqrt(self.scale)
-            terms += (_LEVEL * jnp.tanh(linear / _LEVEL)).astype(terms.dtype)
-        cost = total(terms**2).astype(float)
-        return jnp.append(
-            self.pin[1] - self.scale * cost, self.scale * outputs[1:-SQUARED].astype(float)
+    def embed(self, x: Array) -> Array:
+        """The state in half-widths from the pin, or without one from the centre."""
+        return (
+            self.domain.offset(x, self.domain.centre if self.pin is None else self.pin)
+            / self.domain.radius
         )
 
+    def unscaled(self, weights: Layers, z: Array) -> Array:
+        """The outputs at an embedded state. Training holds both in single precision, for speed."""
+        if self.pin is None:
+            return self._forward(weights, z)
+        others, roots = self._roots(weights, z)
+        costs = jnp.sum(roots**2, axis=1) + 1e-12
+        least = jax.lax.stop_gradient(costs.min())
+        cost = least * jnp.mean((least / costs) ** _SHARPNESS) ** (-1 / _SHARPNESS)
+        return jnp.append(1e-12 - (cost if self.heads > 1 else costs[0]), others[1:])
+
+    def bend(self, weights: Layers, x: Array) -> Array:
+        """A positive stand-in for the first output's curvature: Gauss and Newton's, if it is pinned."""
+        radius = self.domain.radius
+        if self.pin is None:
+            return jnp.diag(self.scale / radius**2)
+        z = self.embed(x).astype(weights[0].weight.dtype)
+        slopes, roots = jax.jacfwd(lambda z: (self._roots(weights, z)[1],) * 2, has_aux=True)(z)
+        slopes = slopes[jnp.argmin(jnp.sum(roots**2, axis=1))]
+        return 2 * self.scale * (slopes.T @ slopes).astype(float) / jnp.outer(radius, radius)
+
     def as_actor(self, reach: Array) -> Self:
-        return dataclasses.replace(self, scale=reach, pin=None, root=None)
+        return dataclasses.replace(self, scale=reach, level=np.zeros(()), pin=None, root=None)
 
-    def _from_goal(self, x: Array) -> Array:
-        assert self.pin is not None
-        offset, turn = x - self.pin[0], self.domain.radius / np.pi
-        return jnp.where(np.array(self.domain.periodic), turn * jnp.sin(offset / turn), offset)
-
-    def _embed(self, x: Array) -> Array:
-        z, periodic = self.domain.normalise(x), np.array(self.domain.periodic)
+    def _forward(self, weights: Layers, z: Array) -> Array:
+        periodic = np.array(self.domain.periodic)
         angles = np.pi * z[np.flatnonzero(periodic)]
-        return jnp.concatenate([2 * z[np.flatnonzero(~periodic)], jnp.sin(angles), jnp.cos(angles)])
+        h = jnp.concatenate([2 * z[np.flatnonzero(~periodic)], jnp.sin(angles), jnp.cos(angles)])
+        for layer in weights[:-1]:
+            h = jax.nn.silu(layer(h))
+        return weights[-1](h)
+
+    def _roots(self, weights: Layers, z: Array) -> tuple[Array, Array]:
+        """The plain outputs, and for each head the terms that are squared."""
+        outputs, count = self._forward(weights, z), self.heads * self._squares
+        at_pin = self._forward(weights, jnp.zeros(len(z), z.dtype))
+        roots = (outputs - at_pin)[-count:].reshape(self.heads, -1)
+        if self.root is not None:
+            matrix = self.root * self.domain.radius[None, :] / jnp.sqrt(self.scale)
+            offset = jnp.where(np.array(self.domain.periodic), jnp.sin(np.pi * z) / np.pi, z)
+            linear = matrix.astype(z.dtype) @ offset
+            linear /= jnp.sqrt(1 + jnp.sum(linear**2) / _CEILING)
+            roots += jnp.pad(linear, (0, self._squares - len(z)))[None, :]
+        return outputs[:-count], roots

@@ -67,27 +67,34 @@ class Attempt(NamedTuple):
 
 def attempt(task: Task, method: Method, initial: Policy) -> Attempt:
     """Iterate from the initial policy, or evaluate it."""
-    plant, rounds, aimed = task.plant, task.rounds, _aimed(task, method)
-    run, evaluated, policy = None, initial, initial
-    if rounds == 0 and method.plan.fitter.scheduled:  # Its rounds all evaluate the one policy.
+    plant, aimed = task.plant, _aimed(task, method)
+    if task.rounds != 0:
+        return concluded(
+            task, method, initial, iterate(plant, aimed, initial, task.rounds, task.report)
+        )
+    if method.plan.fitter.scheduled:  # Its rounds all evaluate the one policy.
         critic = iterate(plant, aimed, initial, None, task.report, frozen=True).critic
-    elif rounds == 0:
+    else:
         prepared, blank = method.plan.source.prepare(plant, method), method.blank(plant).critic
         critic = fit_critic(plant, aimed, initial, prepared, blank)
-    else:
-        run = iterate(plant, aimed, initial, rounds, task.report)
-        critic = run.critic
-        evaluated = policy = method.policy(run.weights, plant.seen_by(method.model_free))
-        if rounds is not None:
-            acting = acting_policy(plant, method, initial, run.evaluated)
-            evaluated = acting.first if rounds == 1 else acting.second
+    value = method.value(critic, initial)
+    return judged(task, Attempt(method, initial, critic, value, initial, None, None))
+
+
+def concluded(task: Task, method: Method, initial: Policy, run: Run) -> Attempt:
+    """The judged attempt that a run gives."""
+    plant, rounds = task.plant, task.rounds
+    evaluated = policy = method.policy(run.weights, plant.seen_by(method.model_free))
+    if rounds is not None:
+        acting = acting_policy(plant, method, initial, run.evaluated)
+        evaluated = acting.first if rounds == 1 else acting.second
     if task.regulator is not None and rounds and _holds_everywhere(plant, method):
         policy = unregulated(policy, task.regulator)
     elif task.regulator is not None:
         handover = np.zeros(()) if rounds else method.plan.handover
         policy = regulated(policy, task.regulator, region_of(plant, method), handover)
-    value = method.value(critic, evaluated)
-    return judged(task, Attempt(method, initial, critic, value, policy, None, run))
+    value = method.value(run.critic, evaluated)
+    return judged(task, Attempt(method, initial, run.critic, value, policy, None, run))
 
 
 def bench_of(plant: Plant, method: Method) -> Bench:

@@ -116,7 +116,7 @@ def step(
     request = Request(policy, state.weights.critic, state.rounds, state.frozen)
     supply = plan.source.supply(plant, method, prepared, request)
     rows = _with_inertia(supply.rows, method, policy, state, supply.lengths)
-    asked = equations(plant, method, policy, rows)
+    asked = equations(plant, method, policy, rows)._replace(guidance=supply.guidance)
     critic, carried = plan.fitter.advance(
         method.basis, asked, state.weights.critic, viscosity, state.progress
     )

@@ -28,7 +28,9 @@ class _Unpickled(Formula):
         self._key = (program.block, *(table.tobytes() for table in program.tables))
         self._hash = hash(self._key)
 
-    def run(self, scalars: Array, arrays: Sequence[Array], inputs: Sequence[Array]) -> Array:
+    def run(
+        self, scalars: Array, arrays: Sequence[Array], inputs: Sequence[Array], quick: bool = False
+    ) -> Array:
         operands = [jnp.ravel(operand).astype(float) for operand in (scalars, *arrays, *inputs)]
         return Interpreter(self._program)(jnp.concatenate(operands))
 

@@ -10,13 +10,15 @@ from jax import Array
 
 from ..bases import Network
 from .rows import Equations, Fitter, Rows
-from .soap import scale_by_soap
+from .soap import descend, scheduled_rate, soap_state
+
+#: The default length of the schedule.
+ROUNDS = 1100
 
 _STEPS = 16
 _BATCH = 512
 _RESTARTS = 0.3
 _FARTHEST = 3.0  # Half-widths of the domain.
-_OPTIMISER = scale_by_soap()
 _HUBER = 0.04
 _FLOOR = 0.1
 _JOLT = 0.04
@@ -48,7 +50,7 @@ class Descent(Fitter):
     scheduled: ClassVar[bool] = True
 
     def memory(self, basis: Network, unknowns: int) -> float:
-        return 8.0 * basis.count * (basis.rounds + 10)
+        return 8.0 * basis.count * (int(self.rounds) + 10)
 
     def long_window(self, basis: Network) -> float:
         return 0.8
@@ -56,14 +58,14 @@ class Descent(Fitter):
     def begin(self, basis: Network, critic: Any, states: Array) -> tuple[Any, _Progress]:
         critic = jax.tree.map(lambda leaf: leaf.astype(np.float32), critic)
         return critic, _Progress(
-            states, _OPTIMISER.init(critic), jax.random.PRNGKey(basis.seed), np.array(0)
+            states, soap_state(critic), jax.random.PRNGKey(basis.seed), np.array(0)
         )
 
     def starts(self, progress: _Progress) -> Array:
         return progress.states
 
     def resumed(self, basis: Network) -> "Descent":
-        return Descent(np.array(5e-4), np.array(max(basis.rounds // 4, 1)))
+        return Descent(np.array(5e-4), np.array(max((basis.rounds or ROUNDS) // 4, 1)))
 
     def fit(self, basis: Network, equations: Equations, previous: Any, viscosity: Array) -> Any:
         raise TypeError("A Network is fitted over many rounds, not in one.")
@@ -73,13 +75,7 @@ class Descent(Fitter):
     ) -> tuple[Any, _Progress]:
         rows, constraints, previous = jax.lax.stop_gradient((*equations[:2], previous))
         key, *keys = jax.random.split(progress.key, 5)
-        share = jnp.minimum(progress.rounds / self.rounds, 1)
-        rate = (
-            self.rate
-            * jnp.minimum((progress.rounds + 1) / 10, 1)
-            * (1 + jnp.cos(np.pi * share))
-            / 2
-        )
+        rate = self.rate * scheduled_rate(progress.rounds, self.rounds)
 
         def part(nodes: slice, target: Array) -> Rows:
             directions = None if rows.directions is None else rows.directions[:, nodes]
@@ -90,7 +86,7 @@ class Descent(Fitter):
         )
         sizes = jnp.full(len(frozen), basis.scale)
         if basis.pin is not None:  # Misses count for more near the goal, where the value is flat.
-            sizes = jnp.sqrt(basis.scale * jnp.abs(frozen + basis.pin[1])) + _FLOOR * basis.scale
+            sizes = jnp.sqrt(basis.scale * jnp.abs(frozen + basis.level)) + _FLOOR * basis.scale
         groups = [(part(slice(-1), -frozen), sizes)]
         groups += [(g.batch, jnp.full(len(g.target), basis.scale)) for g in constraints]
 
@@ -102,13 +98,8 @@ class Descent(Fitter):
             # Beyond a small miss the loss is linear, so that kinks do not outweigh the rest.
             return jnp.mean(optax.huber_loss(jnp.concatenate([*map(misses, groups)]), delta=_HUBER))
 
-        def descend(state: tuple[Any, Any], draws: Array) -> tuple[tuple[Any, Any], None]:
-            direction, moments = _OPTIMISER.update(jax.grad(loss)(state[0], draws), state[1])
-            critic = jax.tree.map(lambda w, d: w - rate.astype(w.dtype) * d, state[0], direction)
-            return (critic, moments), None
-
         draws = jax.random.randint(keys[0], (_STEPS, _BATCH), 0, 2**30)
-        critic, moments = jax.lax.scan(descend, (previous, progress.moments), draws)[0]
+        critic, moments = descend(loss, previous, progress.moments, draws, rate)
 
         index, each = np.arange(len(progress.states)), len(rows.target) // len(progress.states)
         ends = rows.points[each * index + index % each, -1]

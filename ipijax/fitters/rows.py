@@ -67,6 +67,22 @@ class Rows(eqx.Module):
         return design + np.eye(len(design), 1)[:, :, None] * along[None]
 
 
+class Guidance(NamedTuple):
+    """What R rows on S optimised windows tell besides their values.
+
+    Attributes:
+        costates: (R, n) the value's slope.
+        leverage: (R, n, m) such that a slope that is off by δ loses |δ'L|² over a window.
+        gains: (S,) what optimising gained over the policy.
+        visited: (S, K, n) the policy's own paths.
+    """
+
+    costates: Array
+    leverage: Array
+    gains: Array
+    visited: Array
+
+
 class Equations(NamedTuple):
     """All that one policy evaluation asks of the critic.
 
@@ -77,6 +93,7 @@ class Equations(NamedTuple):
             its slopes. Rows that do not apply are zero.
         action_degrees: For each output, the degree in the action of what it multiplies.
         mesh: Devices to divide the rows among.
+        guidance: The `Guidance` of a source that optimises its windows.
     """
 
     bellman: Rows
@@ -84,6 +101,7 @@ class Equations(NamedTuple):
     boundary: Rows
     action_degrees: tuple[int, ...]
     mesh: Mesh | None = None
+    guidance: Any = None
 
 
 class Fitter(eqx.Module):

@@ -4,6 +4,7 @@ This is SOAP (Vyas et al., 2024). A small network's regression loss is very ill-
 the rotation removes most of that.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -29,6 +30,33 @@ class _State(NamedTuple):
 def _eigenbasis(covariance: Array) -> Array:
     """In double precision, since entries near the least of single precision give NaN."""
     return jnp.linalg.eigh(covariance.astype(float))[1].astype(covariance.dtype)
+
+
+def soap_state(weights: Any) -> Any:
+    """The optimiser's state before any step."""
+    return scale_by_soap().init(weights)
+
+
+def scheduled_rate(done: Array, rounds: Array) -> Array:
+    """The share of the peak rate: a ramp over ten rounds, and then a cosine to zero."""
+    return (
+        jnp.minimum((done + 1) / 10, 1) * (1 + jnp.cos(jnp.pi * jnp.minimum(done / rounds, 1))) / 2
+    )
+
+
+def descend(
+    loss: Callable[[Any, Array], Array], weights: Any, state: Any, batches: Array, rate: Array
+) -> tuple[Any, Any]:
+    """The weights and the state after a step on each batch."""
+
+    def step(last: tuple[Any, Any], batch: Array) -> tuple[tuple[Any, Any], None]:
+        direction, state = scale_by_soap().update(jax.grad(loss)(last[0], batch), last[1])
+        return (
+            jax.tree.map(lambda w, d: w - rate.astype(w.dtype) * d, last[0], direction),
+            state,
+        ), None
+
+    return jax.lax.scan(step, (weights, state), batches)[0]
 
 
 def scale_by_soap() -> optax.GradientTransformation:

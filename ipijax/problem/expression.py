@@ -18,6 +18,7 @@ from jax import Array
 from jax.extend import core
 
 from ..checks import is_traced
+from .quick import QUICK
 from .small_solves import written_out
 
 _LINEAR = frozenset(
@@ -79,7 +80,9 @@ class Formula:
         self._arrays = dict.fromkeys(self._arrays)
         return numbers
 
-    def run(self, scalars: Array, arrays: Sequence[Array], inputs: Sequence[Array]) -> Array:
+    def run(
+        self, scalars: Array, arrays: Sequence[Array], inputs: Sequence[Array], quick: bool = False
+    ) -> Array:
         values = dict(zip([*self._arrays, *self._inputs], [*arrays, *inputs], strict=True))
         values |= {slot: scalars[k] for k, slot in enumerate(self._scalars)}
 
@@ -87,7 +90,10 @@ class Formula:
             return values[operand] if isinstance(operand, _Slot) else operand
 
         for primitive, params, operands, outputs, _ in self._steps:
-            out = primitive.bind(*map(read, operands), **primitive.get_bind_params(params))
+            if quick and primitive.name in QUICK:
+                out = QUICK[primitive.name](*map(read, operands))
+            else:
+                out = primitive.bind(*map(read, operands), **primitive.get_bind_params(params))
             values.update(zip(outputs, out if primitive.multiple_results else [out], strict=True))
         return read(self._output)
 
@@ -246,7 +252,7 @@ def _fingerprint(item: Any, rules: bool = True) -> Any:
     return type(item), item
 
 
-_run = jax.jit(lambda formula, *operands: formula.run(*operands), static_argnums=0)
+_run = jax.jit(lambda formula, *operands: formula.run(*operands), static_argnums=(0, 4))
 
 
 class Expression(eqx.Module):
@@ -276,7 +282,11 @@ class Expression(eqx.Module):
         self.parameters = tuple(a.copy() if isinstance(a, np.ndarray) else a for a in leaves)
 
     def __call__(self, *vectors: Array) -> Array:
-        return _run(self.formula, self.scalars, self.arrays, (*vectors, *self.parameters))
+        return _run(self.formula, self.scalars, self.arrays, (*vectors, *self.parameters), False)
+
+    def quickly(self, *vectors: Array) -> Array:
+        """The same to eleven digits, in a form that runs faster over a batch and compiles slower."""
+        return _run(self.formula, self.scalars, self.arrays, (*vectors, *self.parameters), True)
 
     def __repr__(self) -> str:
         return f"Expression(shape={self.shape})"

@@ -13,12 +13,23 @@ from jax import Array
 from ..arrays import clip
 from ..checks import as_floats, is_traced, require_x64
 from .box import Box
-from .expression import Expression
+from .expression import Expression, Formula
 from .penalties import Penalty, SaturatingPenalty
 from .problem import Problem, numbers_as_arrays
 from .structure import ControlAffine, Decomposed, Separable
 
 _MOST_INFERRED_ACTIONS = 32
+
+
+class _Quick(eqx.Module):
+    term: Expression
+
+    @property
+    def formula(self) -> Formula:
+        return self.term.formula
+
+    def __call__(self, x: Array, u: Array) -> Array:
+        return self.term.quickly(x, u)
 
 
 class Plant(eqx.Module):
@@ -58,6 +69,11 @@ class Plant(eqx.Module):
         if self.bounded or self.dynamics is None or any(self.states.periodic):
             return False
         return self.dynamics.formula.degree(0, 1) <= 1 and self.reward.formula.degree(0, 1) <= 2
+
+    def quick(self) -> "Plant":
+        """The plant for work that evaluates it millions of times and needs only eleven digits."""
+        terms: dict[str, Any] = {"dynamics": _Quick(self.dynamics), "reward": _Quick(self.reward)}
+        return dataclasses.replace(self, **terms)
 
     def limit(self, u: Array) -> Array:
         """The nearest feasible action."""

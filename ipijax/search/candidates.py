@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from ..bases import Grid
-from ..core.attempt import Attempt, Task, attempt
+from ..core.attempt import Attempt, Task, attempt, concluded
 from ..core.rounds import opening_inertia
 from ..fitters.collocation import Collocation
 from ..methods.base import Method, Policy
@@ -22,6 +22,8 @@ from .standings import Standings, admissible, error
 from .survey import Survey
 
 _MOST_MOVES = 3
+# Paths are seen only now and then, and a network has learned from states well around them.
+_SPARE = 0.5
 
 
 def on_host(found: Attempt) -> Attempt:
@@ -35,6 +37,7 @@ class Candidates:
 
     Attributes:
         scout: The last attempt on a grid, whose paths and value lead the next one.
+        learner: The method with which the last network would go on learning.
     """
 
     task: Task
@@ -43,13 +46,14 @@ class Candidates:
     standings: Standings
     progress: Progress
     scout: Attempt | None = None
+    learner: Method | None = None
 
     def make(self, rung: Rung, guide: Attempt | None) -> Attempt:
         """The best attempt with one basis."""
         if isinstance(rung.basis, Grid) and collocates(self.method):
             return self._on_grid(rung.basis)
-        if not rung.basis.linear:  # Its samples go where the paths go.
-            return self._on_domain(rung, None)
+        if not rung.basis.linear:
+            return self._trained(rung)
         best, aim = self._on_domain(rung, guide), min(self.task.tolerance / 10, 1e-6)
         for move in range(_MOST_MOVES):
             confined = best.verdict.leaves < (0.01 if guide or move else 1e-9)
@@ -63,6 +67,25 @@ class Candidates:
             if stalled:
                 break
         return best
+
+    def _trained(self, rung: Rung) -> Attempt:
+        """A network's samples go where its paths go, so its domain is known only afterwards."""
+        plant, optimise = self.task.plant, self.task.rounds != 0
+        if rung.rounds and self.learner:
+            fitter = dataclasses.replace(self.learner.plan.fitter, rounds=np.array(rung.rounds))
+            method = self.learner.with_plan(fitter=fitter)
+        else:
+            method = self.method.replace(basis=rung.basis)
+            method = planned(plant, method, self.scales, plant.states, optimise)
+        found = self._run(method, self._initial)
+        if found.run is None or method.plan.source.evaluates:
+            return found
+        sound = found.verdict.code != Code.NUMERICAL
+        self.learner = method.with_plan(start=found.run.weights) if sound else None
+        if not admissible(found):
+            return found
+        method = method.with_plan(domain=roomy(plant, found, _SPARE))
+        return on_host(concluded(self.task, method, found.initial, found.run))
 
     def _on_grid(self, grid: Grid) -> Attempt:
         """A coarse grid first looks far beyond the box, for better rests and for where paths go."""

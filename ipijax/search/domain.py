@@ -20,14 +20,13 @@ _MOST_GROWTH = 4.0  # Half-widths of the box, on each side.
 _MOST_BATCHES = 4
 
 
-def roomy(plant: Plant, attempt: Attempt) -> Box:
+def roomy(plant: Plant, attempt: Attempt, margin: float = _MARGIN) -> Box:
     """The box, widened on the sides where the attempt's paths leave it."""
     box, verdict = plant.states, jax.device_get(attempt.verdict)
     below, above = box.low - verdict.low, verdict.high - box.high
     free = ~np.array(box.periodic)
     below, above = (
-        free * np.minimum((1 + _MARGIN) * side, _MOST_GROWTH * box.radius)
-        for side in (below, above)
+        free * np.minimum((1 + margin) * side, _MOST_GROWTH * box.radius) for side in (below, above)
     )
     return Box(box.low - below, box.high + above, box.periodic)
 

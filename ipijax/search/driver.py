@@ -80,8 +80,11 @@ class Search:
                 if best is None:
                     raise
                 break
+            if family.by_regret and admissible(found):
+                found = self._with_regret(found)
             best = self._standings.better(best, found)
-            errors.append(error(found))
+            regret = float(found.verdict.regret) if admissible(found) else np.inf
+            errors.append(regret if family.by_regret else error(found))
             if self._hopeless(best) or family.stalls(errors):
                 break
         assert best is not None

@@ -3,13 +3,22 @@
 import math
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
+from ..arrays import scatter
 from ..bases import Basis, Gaussians, Grid, Network, Polynomials, Splines
 from ..checks import per_axis
+from ..compiler import compiled_with
 from ..core.attempt import Task
+from ..fitters.descent import ROUNDS
 from ..methods.base import Method, OffPolicy
-from .planning import collocates
+from ..problem.plant import Plant
+from ..problem.regulator import Regulator, RiccatiValue
+from ..verdict.judge import MOST_REGRET
+from .planning import FIRST_ROUNDS, collocates, optimises_windows
 
 _CHEAP_WEIGHTS = 600
 _MOST_WEIGHTS = 2000
@@ -25,6 +34,10 @@ _WORTH_A_GRID, _WORTH_A_FINER_GRID = 2e-3, 1e-2
 # With this much discount in the time of the slowest motion, plans seldom span several swings, so
 # the value has few kinks. This only orders the search: a grid follows if splines fall short.
 _MYOPIC = 0.5
+# As a share of the reward's spread. This too only orders the search.
+_NEARLY_LINEAR = 0.5
+# The regret that repays a second stage of training, and the longest stage, in first stages.
+_WORTH_TRAINING, _LONGEST_STAGE = 4e-3, 4
 
 
 class Rung(NamedTuple):
@@ -33,7 +46,8 @@ class Rung(NamedTuple):
     Attributes:
         error, regret: It is passed over if the best attempt so far is within both.
         ridge: Its ridge, if not the basis's own.
-        hopeless: An error above which it is given up at once, since a grid follows.
+        hopeless: An error above which it is given up at once, since a surer basis follows.
+        rounds: If set, the last network goes on learning for this many rounds.
     """
 
     basis: Basis
@@ -41,6 +55,7 @@ class Rung(NamedTuple):
     regret: float = np.inf
     ridge: float | None = None
     hopeless: float = np.inf
+    rounds: int | None = None
 
 
 class Family(NamedTuple):
@@ -49,13 +64,17 @@ class Family(NamedTuple):
     Attributes:
         hopeless: An error that no finer basis of the family is worth trying after.
         converges: Whether errors must keep falling fast for the next one to be tried.
+        by_regret: Whether it is regret that must keep falling.
     """
 
     rungs: list[Rung]
     hopeless: float = np.inf
     converges: bool = True
+    by_regret: bool = False
 
     def stalls(self, errors: list[float]) -> bool:
+        if self.by_regret:
+            return len(errors) > 1 and errors[-2] < np.inf and errors[-1] > 0.8 * errors[-2]
         if errors[-1] > self.hopeless:
             return True
         # One coarse step may gain little. Failures so far are no reason to stop.
@@ -85,11 +104,48 @@ def families(
         first = [] if task.plant.action_degree <= 1 else first
         first = [rung._replace(hopeless=2 * tolerance) for rung in first]
         ladder = [Family(first, hopeless=tolerance / 3), Family(grids, converges=False)]
+    elif (
+        converged_only and box.size not in _GRID_SIZES and optimises_windows(method, task.regulator)
+    ):
+        first = [rung._replace(hopeless=10 * tolerance) for rung in smooth] * nearly_linear(task)
+        ladder = [Family(first, hopeless=10 * tolerance), _training(tolerance, budget)]
     elif any(box.periodic):
         ladder = [Family(local), Family([rung._replace(error=tolerance) for rung in smooth])]
     else:
         ladder = [Family(smooth), Family(local, hopeless=np.finfo(float).max)]
     return [family for family in ladder if family.rungs]
+
+
+def _training(tolerance: float, budget: float) -> Family:
+    """A network that learns in ever longer stages, while each brings its regret down."""
+    stages = [FIRST_ROUNDS * 2**k for k in range(1, 8) if 2**k <= _LONGEST_STAGE * budget]
+    first = Rung(Network(), tolerance / 2, _WORTH_A_GRID)
+    # Each stage takes twice as long as the last, so there must be more to gain.
+    later = [
+        Rung(Network(), np.inf, _WORTH_TRAINING * 3**k, rounds=r) for k, r in enumerate(stages)
+    ]
+    return Family(
+        [first, *(rung._replace(regret=min(rung.regret, MOST_REGRET / 2)) for rung in later)],
+        by_regret=True,
+    )
+
+
+def nearly_linear(task: Task) -> bool:
+    """Whether LQR's value nearly meets the Bellman equation, so that polynomials may mend it."""
+    return bool(
+        task.regulator.exists and _lqr_residual(task.plant, task.regulator) < _NEARLY_LINEAR
+    )
+
+
+@compiled_with(light=True)
+def _lqr_residual(plant: Plant, regulator: Regulator) -> Array:
+    def terms(x: Array) -> tuple[Array, Array]:
+        u = regulator(x)
+        value, change = jax.jvp(RiccatiValue(regulator), (x,), (plant.dynamics(x, u),))
+        return plant.reward(x, u), change - plant.discount_rate * value
+
+    rewards, changes = jax.vmap(terms)(jax.vmap(plant.states.at)(scatter(256, plant.states.size)))
+    return jnp.std(rewards + changes) / jnp.std(rewards)
 
 
 def scouting_grid(grid: Grid, states: int) -> Grid:
@@ -121,8 +177,7 @@ def _local(method: Method, task: Task, budget: float) -> list[Rung]:
     """Bases that can follow a kink, and whose rounds are the paper's."""
     n, tolerance = task.plant.states.size, float(task.tolerance)
     if n not in _SPLINE_SIZES and not isinstance(method, OffPolicy):
-        network = Network(rounds=max(round(Network().rounds * budget), 1))
-        return [Rung(network, tolerance, _WORTH_A_FINER_GRID)]
+        return [Rung(Network(rounds=max(round(ROUNDS * budget), 1)), tolerance)]
     sizes = _SPLINE_SIZES.get(n, ())
     bases: list[Basis] = [Splines(size) for size in sizes if size**n <= _MOST_KNOTS * budget]
     ridge = None

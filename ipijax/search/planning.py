@@ -10,11 +10,11 @@ import numpy as np
 
 from ..arrays import Points, lattice, scatter
 from ..bases import Basis, Grid, Network, Splines
-from ..bases.network import SQUARED
 from ..checks import is_traced
 from ..fitters.collocation import Collocation, MonotoneCollocation
-from ..fitters.descent import Descent
+from ..fitters.descent import ROUNDS, Descent
 from ..fitters.least_squares import LeastSquares
+from ..fitters.regression import FARTHEST, Regression
 from ..fitters.rows import Fitter
 from ..fitters.sweeps import Sweeps
 from ..methods.base import Method, OffPolicy
@@ -24,17 +24,21 @@ from ..problem.plant import Plant
 from ..sources.base import Source
 from ..sources.followed import Behaviour, OnPolicy
 from ..sources.look_ahead import LookAhead
+from ..sources.optimised import Optimised, rows_in_window
 from .memory import require_memory
 from .survey import Survey
+from .training import for_optimised_windows, scaled
 
 # In units of the time scale. Short windows make least squares exact to about nine digits.
 _SHORT_WINDOW = 0.02
 _STRIDE = 0.1
-_LEARNING_RATE = 6e-3
+_DESCENT_RATE, _REGRESSION_RATE = 6e-3, 1e-2
 # The least rounds on a first grid, and sweeps in each. A better choice spreads by one window in a
 # round and a value by one in a sweep, so both counts grow with the nodes on an axis.
 _GRID_ROUNDS, _SWEEPS = 60, 40
-_DESCENT_SAMPLES = 2048
+_DESCENT_SAMPLES, _OPTIMISED_WINDOWS = 2048, 384
+#: The rounds in which a network first learns from optimised windows.
+FIRST_ROUNDS = 160
 
 
 def planned(
@@ -57,9 +61,12 @@ def planned(
     basis = method.basis.place(domain, len(degrees) > 1) if domain else method.basis
     domain = basis.domain
     if isinstance(basis, Network):
-        basis = _scaled(basis, plant, scales, optimise, method.leads_with_value)
+        basis = scaled(basis, plant, scales, optimise, method.leads_with_value)
+        if optimises_windows(method, scales.regulator):
+            method = for_optimised_windows(plant, dataclasses.replace(method, basis=basis), scales)
+            basis = method.basis
     fitter = MonotoneCollocation() if monotone else _fitter(method, basis, scales)
-    direct = isinstance(fitter, LeastSquares)
+    direct, guided = isinstance(fitter, LeastSquares), isinstance(fitter, Regression)
     require_memory(fitter.memory(basis, basis.count), 0, basis.count * len(degrees))
     mask = basis.active(degrees)
     unknowns = basis.count * len(degrees) if mask is None else int(mask.sum())
@@ -74,7 +81,7 @@ def planned(
         state_counts = basis.count
     elif state_counts is None:
         enough = max(256, 4 * basis.count, 6 * unknowns // each)
-        state_counts = enough if direct else _DESCENT_SAMPLES
+        state_counts = enough if direct else _OPTIMISED_WINDOWS if guided else _DESCENT_SAMPLES
     windows = each * int(np.prod(state_counts, dtype=object))
     nodes = 2 if method.stepping.trapezoid else method.steps + 1
     rows = 32.0 * windows * nodes * (n + m + len(degrees))
@@ -84,7 +91,7 @@ def planned(
     anchors = getattr(method, "anchors", None)
     stiff = not method.recipe and scales.stiff
     plan = Plan(
-        domain=domain,
+        domain=_widened(domain, FARTHEST) if guided else domain,
         usual=scales.usual,
         starts=starts,
         actions=_actions(method, scales.usual, len(starts.states), action_counts),
@@ -112,6 +119,8 @@ def planned(
 def _source(method: Method, fitter: Fitter) -> Source:
     if isinstance(method, OffPolicy):
         return Behaviour()
+    if isinstance(fitter, Regression):
+        return Optimised()
     return LookAhead() if isinstance(fitter, Sweeps) else OnPolicy()
 
 
@@ -120,34 +129,30 @@ def _fitter(method: Method, basis: Basis, scales: Survey) -> Fitter:
         level = np.zeros(()) if scales.regulator is None else scales.regulator.level
         rounds, sweeps = max(_GRID_ROUNDS, 3 * max(basis.shape) // 4), max(basis.shape) // 8
         return Sweeps(np.array(rounds), np.array(max(sweeps, _SWEEPS)), level)
+    if isinstance(basis, Network) and optimises_windows(method, scales.regulator):
+        rows = int(np.prod(method.samples or _OPTIMISED_WINDOWS)) * rows_in_window(method.steps)
+        rate, rounds = np.array(_REGRESSION_RATE), np.array(basis.rounds or FIRST_ROUNDS)
+        return Regression(rate, rounds, (rows, scales.usual.size))
     if isinstance(basis, Network):
-        return Descent(np.array(_LEARNING_RATE), np.array(basis.rounds))
+        return Descent(np.array(_DESCENT_RATE), np.array(basis.rounds or ROUNDS))
     if isinstance(basis, Splines) and collocates(method):
         return Collocation()
     return LeastSquares(basis.ridge if method.ridge is None else method.ridge)
 
 
+def optimises_windows(method: Method, regulator: Any) -> bool:
+    """Whether a network learns from optimised windows. There is a regulator only in a solve."""
+    return regulator is not None and not isinstance(method, OffPolicy)
+
+
+def _widened(box: Box, factor: float) -> Box:
+    reach = box.radius * np.where(box.periodic, 0, factor - 1)
+    return Box(box.low - reach, box.high + reach, box.periodic)
+
+
 def collocates(method: Method) -> bool:
     """Whether a local basis is fitted at its knots, by on-policy windows that start there."""
     return not isinstance(method, OffPolicy) and method.samples is None and method.ridge is None
-
-
-def _scaled(
-    network: Network, plant: Plant, scales: Survey, optimise: bool, may_pin: bool
-) -> Network:
-    """The network with outputs of the value's size, pinned at a goal where the policy must rest."""
-    rate, (goal, best) = jax.lax.stop_gradient(
-        (plant.discount_rate, (scales.goal.state, scales.best_reward))
-    )
-    scale = scales.units.reward / jnp.maximum(rate, 0.1 / scales.units.time)
-    pinned = may_pin and not is_traced(scales) and np.isfinite(best) and (optimise or rate == 0)
-    pin = (goal, best / rate if rate > 0 else np.zeros(())) if pinned else None
-    root = None
-    if pinned and scales.regulator is not None and scales.regulator.exists:
-        sizes, directions = np.linalg.eigh(scales.regulator.cost)
-        root = (np.sqrt(np.maximum(sizes, 0)) * directions).T[::-1][:SQUARED]
-        root = np.pad(root, ((0, SQUARED - len(root)), (0, 0)))
-    return dataclasses.replace(network, scale=scale, pin=pin, root=root)
 
 
 def _with_stepping(method: Method, scales: Survey, fitter: Fitter) -> Method:

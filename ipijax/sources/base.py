@@ -2,13 +2,13 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 from jax import Array
 
 from ..bases import Basis
-from ..fitters.rows import Rows
+from ..fitters.rows import Guidance, Rows
 from ..problem.plant import Plant
 
 
@@ -34,10 +34,14 @@ class Supply(NamedTuple):
     rows: Rows
     lengths: Array
     actions: Array | None = None
+    guidance: Guidance | None = None
 
 
 class Source(eqx.Module):
     """Supplies the Bellman equations of a planned method."""
+
+    #: Whether it can follow a policy as it is.
+    evaluates: ClassVar[bool] = True
 
     def prepare(self, plant: Plant, method: Any) -> Any:
         """Whatever serves every round."""
