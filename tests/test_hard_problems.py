@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -64,20 +65,29 @@ def test_a_kink_at_the_goal_needs_no_discount():
     assert truth.value_error(known, solution) < 1e-3 and truth.regret(known, solution) < 1e-3
 
 
+FISHERY = ipi.Problem(
+    lambda x, u, args: args["growth"] * x * (1 - x) - u * x,
+    lambda x, u, args: u[0] * x[0],
+    ipi.Box([0.02], [1.0]),
+    ipi.Box([0.0], [2.0]),
+    0.2,
+    {"growth": 1.0},
+)
+
+
+def fishery_value(x, growth):
+    """From below the best stock, which grows to it untouched."""
+    best = (1 - 0.2 / growth) / 2
+    waiting = np.log(best / (1 - best) * (1 - x) / x) / growth
+    return np.exp(-0.2 * waiting) * growth * best * (1 - best) / 0.2
+
+
 def test_a_singular_arc_is_reached_at_full_effort_and_held():
-    problem = ipi.Problem(
-        lambda x, u, args: x * (1 - x) - u * x,
-        lambda x, u, args: u[0] * x[0],
-        ipi.Box([0.02], [1.0]),
-        ipi.Box([0.0], [2.0]),
-        0.2,
-    )
-    solution = ipi.solve(problem)
+    solution = ipi.solve(FISHERY)
     # The stock rests where its marginal growth is the discount rate, and below that is left alone.
     assert solution.verdict.rest == pytest.approx(0.4, abs=5e-3)
     np.testing.assert_allclose(solution.policy([[0.1], [0.8]]), [[0], [2]], atol=1e-6)
-    waiting = np.log(0.4 / 0.6 * 0.98 / 0.02)
-    assert solution.value([0.02]) == pytest.approx(np.exp(-0.2 * waiting) * 0.24 / 0.2, rel=5e-3)
+    assert solution.value([0.02]) == pytest.approx(fishery_value(0.02, 1.0), rel=5e-3)
 
 
 @pytest.mark.slow
@@ -141,3 +151,55 @@ def test_the_time_to_reach_a_strip_is_that_of_full_thrust():
     x = truth.uniform(problem)
     times = np.sqrt(x[:, 1] ** 2 + 2 * (1 - x[:, 0])) - x[:, 1]
     np.testing.assert_allclose(ipi.solve(problem).value(x), np.expm1(-0.3 * times) / 0.3, atol=0.02)
+
+
+def test_derivatives_on_a_grid_are_those_of_the_optimum():
+    solution = ipi.solve(FISHERY)
+    for x in (0.05, 0.2):
+        study = solution.sensitivity([x]).table.loc["growth"]
+        true = (fishery_value(x, 1.001) - fishery_value(x, 0.999)) / 0.002
+        assert abs(study.derivative - true) < study.error < 0.01 * true
+    true = (fishery_value(0.2001, 1.0) - fishery_value(0.1999, 1.0)) / 0.0002
+    assert jax.grad(solution.value)(np.array([0.2])) == pytest.approx(true, rel=2e-3)
+    with pytest.raises(ValueError, match="where the value is known"):
+        solution.sensitivity([50.0])
+
+    for growth in (0.7, 1.5):
+        again = ipi.solve(dataclasses.replace(FISHERY, args={"growth": growth}), solution.method)
+        assert again.value([0.1]) == pytest.approx(fishery_value(0.1, growth), rel=2e-3)
+
+
+@pytest.mark.slow
+def test_derivatives_hold_at_the_goal_and_a_second_one_is_not_made_up():
+    def problem(weight):
+        return truth.scalar(lambda x, u, args: u, lambda x, u, args: -weight * x @ x, limit=1.0)
+
+    # The value is −weight·|x|³/3.
+    method = ipi.solve(problem(1.0)).method
+
+    def value(weight, x):
+        return ipi.solve(problem(weight), method).value(x[None])
+
+    slopes = jax.grad(value, (0, 1))
+    np.testing.assert_allclose(slopes(1.0, jnp.array(0.6)), [-0.072, -0.36], rtol=3e-3)
+    np.testing.assert_allclose(slopes(1.0, jnp.array(0.0)), 0, atol=1e-4)
+    assert np.isnan(jax.hessian(value)(1.0, jnp.array(0.6)))
+
+
+@pytest.mark.slow
+def test_derivatives_hold_while_a_path_slides_along_a_kink():
+    problem = ipi.Problem(
+        lambda x, u, loss: u - loss * x,
+        lambda x, u, loss: -u[0] - 10 * jnp.maximum(1 - x[0], 0),
+        ipi.Box([0.0], [2.0]),
+        ipi.Box([0.0], [3.0]),
+        0.5,
+        args=1.0,
+    )
+
+    def value(loss):
+        """The state falls freely from 1.5 to 1, and is held there."""
+        return -2 * loss * 1.5 ** (-0.5 / loss)
+
+    found = ipi.solve(problem).sensitivity([1.5]).table.derivative.iloc[0]
+    assert found == pytest.approx((value(1.001) - value(0.999)) / 0.002, rel=0.01)

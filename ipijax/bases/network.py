@@ -15,7 +15,7 @@ from .base import Basis
 _LEAST_SQUARES = 12
 # Where the Riccati cost levels off, in units of the scale.
 _CEILING = 1.5
-# The power of the soft minimum over heads: two blend where they are within about 1/16 of each other.
+# The power of the soft minimum: two heads blend where they are within about 1/16 of each other.
 _SHARPNESS = 16
 
 Layers = tuple[eqx.nn.Linear, ...]
@@ -105,7 +105,7 @@ class Network(Basis):
         return jnp.append(1e-12 - (cost if self.heads > 1 else costs[0]), others[1:])
 
     def bend(self, weights: Layers, x: Array) -> Array:
-        """A positive stand-in for the first output's curvature: Gauss and Newton's, if it is pinned."""
+        """A positive stand-in for the cost's curvature: Gauss and Newton's, if it is pinned."""
         radius = self.domain.radius
         if self.pin is None:
             return jnp.diag(self.scale / radius**2)

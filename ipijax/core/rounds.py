@@ -147,7 +147,7 @@ def step(
 def finished(method: Method, state: State) -> Array:
     """Whether more rounds would not help. Uses no JAX operation on concrete numbers."""
     if method.plan.fitter.scheduled:
-        return state.rounds >= method.plan.fitter.rounds
+        return method.plan.fitter.finished(state.progress, state.rounds)
     converged = (state.change < method.basis.accuracy / 10) | (settled(state) & (state.stale > 0))
     stopped = (
         (state.inertia == 0) & (state.least < np.inf) & (converged | (state.stale >= _PATIENCE))

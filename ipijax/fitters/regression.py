@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from ..bases import Network
+from ..checks import is_traced
 from .rows import Equations, Fitter, Guidance
 from .soap import descend, scheduled_rate, soap_state
 
@@ -27,10 +28,12 @@ _SLOPE_WEIGHT, _ACTION_WEIGHT = 0.07, 0.12
 # The loss is the absolute miss, so that kinks do not outweigh the rest, rounded off below this.
 _ROUNDING = 0.02
 # The shares of the starts that go on from where the policy went, that return to where it lost
-# most, and of the fresh ones that lie near the goal.
-_VISITED, _HARD, _NEAR = 0.4, 0.3, 0.2
-# No loss counts for more than this in drawing hard starts, or a few would take every draw.
+# most, that are among the plan's, and of the other fresh ones that lie near the goal.
+_VISITED, _HARD, _WATCHED, _NEAR = 0.4, 0.25, 0.07, 0.2
+# No window's loss counts for more than this, or a few would take every draw of hard starts.
 _HARDEST = 0.05
+# As the mean loss falls below this the schedule speeds up, to at most so many rounds in one.
+_SLIGHT, _FASTEST = 6e-3, 3.5
 _JOLT = 0.03  # Half-widths.
 
 
@@ -46,20 +49,19 @@ class _Samples(NamedTuple):
 
 class _Progress(NamedTuple):
     starts: Array
+    watched: Array
     samples: _Samples
     moments: Any
     rounds: Any
+    clock: Any
 
 
 class Regression(Fitter):
     """Gradient steps on the windows of the last few rounds, and the choice of the next starts.
 
-    A round's own windows are first learned in the next, so its steps and its windows need not wait
-    for each other, and XLA runs them side by side.
-
     Attributes:
         rate: The peak learning rate.
-        rounds: The length of its schedule.
+        rounds: The length of its schedule, which is cut short when the optimiser gains little.
         rows: The samples in a round, and the number of actions.
     """
 
@@ -81,10 +83,21 @@ class Regression(Fitter):
         blank = (
             np.zeros((_REMEMBERED, count, *s), np.float32) for s in [(n,), (), (n,), (n, m), ()]
         )
-        return critic, _Progress(states, _Samples(*blank), soap_state(critic), np.array(0))
+        return critic, _Progress(
+            states, states, _Samples(*blank), soap_state(critic), np.array(0), np.zeros(())
+        )
 
     def starts(self, progress: _Progress) -> Array:
         return progress.starts
+
+    def finished(self, progress: _Progress, rounds: Array) -> Array:
+        return (
+            progress.clock if is_traced(progress) else np.asarray(progress.clock)
+        ) >= self.rounds
+
+    def continued(self, rounds: int) -> Self:
+        """The fitter for a further stage, gentle enough to keep what the last one learned."""
+        return dataclasses.replace(self, rate=self.rate / 2, rounds=np.array(rounds))
 
     def resumed(self, basis: Network) -> Self:
         return dataclasses.replace(self, rate=np.array(2e-3), rounds=np.array(50))
@@ -99,25 +112,31 @@ class Regression(Fitter):
             (equations.bellman, equations.guidance, previous)
         )
         keys = jax.random.split(jax.random.fold_in(jax.random.key(basis.seed + 1), progress.rounds))
-        known = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), progress.samples)
-        filled = jnp.clip(progress.rounds, 1, _REMEMBERED) * self.rows[0]
+        new = _samples(basis, rows.points[:, 0], rows.target, guidance)
+        slot = progress.rounds % _REMEMBERED
+        samples = jax.tree.map(lambda kept, leaf: kept.at[slot].set(leaf), progress.samples, new)
+        known = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), samples)
+        filled = jnp.minimum(progress.rounds + 1, _REMEMBERED) * self.rows[0]
 
         def loss(critic: Any, draws: Array) -> Array:
             batch = jax.tree.map(lambda leaf: leaf[draws], known)
             return jnp.mean(jax.vmap(lambda sample: _miss(basis, critic, sample))(batch))
 
         draws = jax.random.randint(keys[0], (_STEPS, _BATCH), 0, filled)
-        rate = self.rate * scheduled_rate(progress.rounds, self.rounds)
+        rate = self.rate * scheduled_rate(progress.clock, self.rounds)
         critic, moments = descend(loss, previous, progress.moments, draws, rate)
 
-        new = _samples(basis, rows.points[:, 0], rows.target, guidance)
-        slot = progress.rounds % _REMEMBERED
-        samples = jax.tree.map(
-            lambda kept, leaf: jnp.asarray(kept).at[slot].set(leaf), progress.samples, new
-        )
         values = new.values.reshape(len(progress.starts), -1)[:, 0]
-        starts = _next_starts(basis, progress.starts, values, guidance, keys[1])
-        return critic, _Progress(starts, samples, moments, progress.rounds + 1)
+        losses = jnp.clip(
+            jnp.nan_to_num(guidance.gains / basis.scale / _size(basis, values)), 0, _HARDEST
+        )
+        return critic, progress._replace(
+            starts=_next_starts(basis, progress, guidance.visited, losses, keys[1]),
+            samples=samples,
+            moments=moments,
+            rounds=progress.rounds + 1,
+            clock=progress.clock + jnp.clip(_SLIGHT / losses.mean(), 1, _FASTEST),
+        )
 
 
 def _samples(basis: Network, states: Array, values: Array, guidance: Guidance) -> _Samples:
@@ -136,7 +155,7 @@ def _samples(basis: Network, states: Array, values: Array, guidance: Guidance) -
 
 
 def _size(basis: Network, value: Array) -> Array:
-    """What a miss is measured against. Misses count for more near a goal, where the value is flat."""
+    """What a miss is measured against: less near a goal, where the value is flat."""
     return jnp.ones_like(value) if basis.pin is None else jnp.sqrt(jnp.abs(value)) + 0.2
 
 
@@ -153,22 +172,21 @@ def _miss(basis: Network, critic: Any, sample: _Samples) -> Array:
 
 
 def _next_starts(
-    basis: Network, starts: Array, values: Array, guidance: Guidance, key: Array
+    basis: Network, progress: _Progress, visited: Array, losses: Array, key: Array
 ) -> Array:
-    box, (count, steps, n) = basis.domain, guidance.visited.shape
+    box, starts, (count, steps, n) = basis.domain, progress.starts, visited.shape
     keys = jax.random.split(key, 3)
     draws = jax.random.uniform(keys[0], (count, n + 3))
     fresh = jax.vmap(box.at)(1.05 * draws[:, :n] - 0.025)
     if basis.pin is not None:
         fresh = jnp.where(draws[:, n, None] < _NEAR, 0.3 * fresh + 0.7 * basis.pin[None, :], fresh)
-    visited = guidance.visited[
-        np.arange(count), (steps * (1 + 7 * draws[:, n + 1]) / 8).astype(int)
-    ]
-    losses = jnp.nan_to_num(guidance.gains / basis.scale / _size(basis, values))
-    chances = jnp.clip(losses, 0, _HARDEST) * (jax.vmap(box.distance)(starts) < 1.3) + 1e-9
+    visited = visited[np.arange(count), (steps * (1 + 7 * draws[:, n + 1]) / 8).astype(int)]
+    chances = losses * (jax.vmap(box.distance)(starts) < 1.3) + 1e-9
     hard = starts[jax.random.choice(keys[1], count, (count,), p=chances)]
-    kind = draws[:, n + 2]
-    again = jnp.where(kind[:, None] < _VISITED, visited, hard)
+    kind = jnp.digitize(draws[:, n + 2], np.cumsum([_VISITED, _HARD, _WATCHED]))
+    again = jnp.where(
+        kind[:, None] == 0, visited, jnp.where(kind[:, None] == 1, hard, progress.watched)
+    )
     again += _JOLT * box.radius[None, :] * jax.random.normal(keys[2], again.shape)
-    taken = (kind < _VISITED + _HARD) & (jax.vmap(box.distance)(again) < FARTHEST)
+    taken = (kind < 3) & (jax.vmap(box.distance)(again) < FARTHEST)
     return jnp.where(taken[:, None], jax.vmap(box.wrap)(again), fresh)

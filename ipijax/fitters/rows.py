@@ -144,6 +144,10 @@ class Fitter(eqx.Module):
         """One round's critic, and what to carry on."""
         return self.fit(basis, equations, previous, viscosity), progress
 
+    def finished(self, progress: Any, rounds: Array) -> Array:
+        """Whether a fixed schedule is over."""
+        return rounds >= self.rounds  # type: ignore[attr-defined]
+
     def hurried(self) -> "Fitter":
         """The fitter for rounds that need only lead to the fixed point, and have no derivatives."""
         return self

@@ -42,8 +42,11 @@ class Maximiser(eqx.Module):
         usual = eqx.tree_at(lambda box: (box.low, box.high), usual, ends)
         return Maximiser(plant.actions, usual, plant.bounded)
 
-    def __call__(self, objective: Objective, degree: float) -> Array:
-        """The maximiser of an objective that is a polynomial of at most this degree, if finite."""
+    def __call__(self, objective: Objective, degree: float, apart: Any = False) -> Array:
+        """The maximiser of an objective that is a polynomial of at most this degree, if finite.
+
+        ``apart`` says that a quadratic one is concave, and couples no two actions.
+        """
         centre, m = self.usual.centre, self.limits.size
         if degree > 2:
             return self._climb(objective, self._candidates(), 6 + 2 * m)
@@ -56,7 +59,11 @@ class Maximiser(eqx.Module):
             return (slope + curvature @ (u - centre) / 2) @ (u - centre)
 
         starts = jnp.vstack([self._feasible(summit), self._corners()])
-        return _best(quadratic, starts) if m == 1 else self._climb(quadratic, starts, 2 + 2 * m)
+        if m == 1:
+            return _best(quadratic, starts)
+        return jax.lax.cond(
+            apart, lambda: starts[0], lambda: self._climb(quadratic, starts, 2 + 2 * m)
+        )
 
     def separable(self, slope: Array, penalty: Any) -> Array:
         """The maximiser of slope·u − penalty(u): equation (30), kept within the limits."""

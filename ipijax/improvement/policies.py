@@ -5,8 +5,10 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from ..arrays import scatter
 from ..bases import Basis, Polynomials
 from ..compiler import total
 from ..problem.box import Box
@@ -31,7 +33,19 @@ class Greedy(eqx.Module):
         if plant.penalty is not None and plant.coupling.formula.degree(1) <= 1:
             slope = jax.grad(gain)(self.maximiser.usual.centre)
             return self.maximiser.separable(slope, plant.penalty)
-        return self.maximiser(lambda u: plant.reward(x, u) + gain(u), plant.action_degree)
+        return self.maximiser(
+            lambda u: plant.reward(x, u) + gain(u), plant.action_degree, self._apart()
+        )
+
+    def _apart(self) -> Any:
+        """Whether the actions may be chosen one by one. It is the same for all states of a batch."""
+        plant, m = self.plant, self.plant.actions.size
+        if m == 1 or plant.coupling.formula.degree(1) > 1 or plant.action_degree > 2:
+            return False
+        bend = jax.hessian(lambda u, x: plant.reward(x, u))
+        states = jax.vmap(plant.states.at)(scatter(8, plant.states.size))
+        bends = jax.vmap(bend, (None, 0))(self.maximiser.usual.centre, states)
+        return jnp.all(jnp.where(np.eye(m, dtype=bool)[None], bends <= 0, bends == 0))
 
 
 class FromSlope(eqx.Module):

@@ -285,7 +285,7 @@ class Expression(eqx.Module):
         return _run(self.formula, self.scalars, self.arrays, (*vectors, *self.parameters), False)
 
     def quickly(self, *vectors: Array) -> Array:
-        """The same to eleven digits, in a form that runs faster over a batch and compiles slower."""
+        """The same to eleven digits, in a form that is faster over a batch."""
         return _run(self.formula, self.scalars, self.arrays, (*vectors, *self.parameters), True)
 
     def __repr__(self) -> str:

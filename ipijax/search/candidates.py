@@ -14,7 +14,7 @@ from ..fitters.collocation import Collocation
 from ..methods.base import Method, Policy
 from ..progress import Progress
 from ..verdict.result import Code
-from .domain import along_paths, resuming, roomy, visited_states
+from .domain import along_paths, resuming, roomy, visited_states, watching
 from .grading import graded, grid_domain, shared_out
 from .ladder import Rung, scouting_grid
 from .planning import collocates, planned
@@ -72,8 +72,7 @@ class Candidates:
         """A network's samples go where its paths go, so its domain is known only afterwards."""
         plant, optimise = self.task.plant, self.task.rounds != 0
         if rung.rounds and self.learner:
-            fitter = dataclasses.replace(self.learner.plan.fitter, rounds=np.array(rung.rounds))
-            method = self.learner.with_plan(fitter=fitter)
+            method = self.learner.with_plan(fitter=self.learner.plan.fitter.continued(rung.rounds))
         else:
             method = self.method.replace(basis=rung.basis)
             method = planned(plant, method, self.scales, plant.states, optimise)
@@ -83,6 +82,7 @@ class Candidates:
         sound = found.verdict.code != Code.NUMERICAL
         self.learner = method.with_plan(start=found.run.weights) if sound else None
         if not admissible(found):
+            self.learner = self.learner and watching(self.learner, found)
             return found
         method = method.with_plan(domain=roomy(plant, found, _SPARE))
         return on_host(concluded(self.task, method, found.initial, found.run))

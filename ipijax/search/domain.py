@@ -64,6 +64,15 @@ def along_paths(plant: Plant, method: Method, attempt: Attempt) -> Method:
     return method.with_plan(starts=Points(np.vstack([plant.states.at(shares), chosen])))
 
 
+def watching(method: Method, attempt: Attempt) -> Method:
+    """Move half of the method's starts to those from which the attempt's policy was lost."""
+    starts, paths = np.array(method.plan.starts.states), attempt.paths
+    lost = paths.states[0, ~np.isfinite(paths.returns)]
+    if len(lost):
+        starts[::2] = np.resize(lost, starts[::2].shape)
+    return method.with_plan(starts=Points(starts))
+
+
 def resuming(method: Method, attempt: Attempt) -> Method:
     """Start from the attempt's weights, projected on the method's basis."""
     assert attempt.run is not None

@@ -70,7 +70,9 @@ class Search:
             if best and admissible(best) and error(best) <= rung.error:
                 if self._task.regulator is None or rung.regret == np.inf:
                     break
-                best = self._with_regret(best)
+                best = self._contest(best)
+                if best.verdict.regret <= rung.regret:
+                    best = self._with_regret(best)
                 if not rejected(best) and best.verdict.regret <= rung.regret:
                     break
             guides = best and admissible(best) and best.method.basis.linear
@@ -80,11 +82,8 @@ class Search:
                 if best is None:
                     raise
                 break
-            if family.by_regret and admissible(found):
-                found = self._with_regret(found)
             best = self._standings.better(best, found)
-            regret = float(found.verdict.regret) if admissible(found) else np.inf
-            errors.append(regret if family.by_regret else error(found))
+            errors.append(error(found))
             if self._hopeless(best) or family.stalls(errors):
                 break
         assert best is not None

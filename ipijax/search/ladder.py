@@ -17,7 +17,6 @@ from ..fitters.descent import ROUNDS
 from ..methods.base import Method, OffPolicy
 from ..problem.plant import Plant
 from ..problem.regulator import Regulator, RiccatiValue
-from ..verdict.judge import MOST_REGRET
 from .planning import FIRST_ROUNDS, collocates, optimises_windows
 
 _CHEAP_WEIGHTS = 600
@@ -29,15 +28,14 @@ _SPLINE_SIZES = {1: (256, 1024), 2: (88, 176, 260, 512, 1024), 3: (24, 40, 64, 9
 _GAUSSIAN_SIZES, _GAUSSIAN_RIDGE = (14, 20), 1e-5
 _GRID_SIZES = {1: (2049,), 2: (341, 601, 1001), 3: (49, 73, 109)}
 _SCOUTING_SIZES = {1: 161, 2: 81, 3: 25}
-# A first grid leaves a few thousandths of regret, and each finer one about half as much.
-_WORTH_A_GRID, _WORTH_A_FINER_GRID = 2e-3, 1e-2
+# A first grid or network leaves a few thousandths of regret, and each later one about half as much.
+_WORTH_TRYING, _WORTH_REFINING = 2e-3, 1e-2
 # With this much discount in the time of the slowest motion, plans seldom span several swings, so
 # the value has few kinks. This only orders the search: a grid follows if splines fall short.
 _MYOPIC = 0.5
 # As a share of the reward's spread. This too only orders the search.
 _NEARLY_LINEAR = 0.5
-# The regret that repays a second stage of training, and the longest stage, in first stages.
-_WORTH_TRAINING, _LONGEST_STAGE = 4e-3, 4
+_LONGEST_STAGE = 2  # In first stages of training.
 
 
 class Rung(NamedTuple):
@@ -64,17 +62,13 @@ class Family(NamedTuple):
     Attributes:
         hopeless: An error that no finer basis of the family is worth trying after.
         converges: Whether errors must keep falling fast for the next one to be tried.
-        by_regret: Whether it is regret that must keep falling.
     """
 
     rungs: list[Rung]
     hopeless: float = np.inf
     converges: bool = True
-    by_regret: bool = False
 
     def stalls(self, errors: list[float]) -> bool:
-        if self.by_regret:
-            return len(errors) > 1 and errors[-2] < np.inf and errors[-1] > 0.8 * errors[-2]
         if errors[-1] > self.hopeless:
             return True
         # One coarse step may gain little. Failures so far are no reason to stop.
@@ -117,17 +111,10 @@ def families(
 
 
 def _training(tolerance: float, budget: float) -> Family:
-    """A network that learns in ever longer stages, while each brings its regret down."""
+    """A network that learns in ever longer stages."""
     stages = [FIRST_ROUNDS * 2**k for k in range(1, 8) if 2**k <= _LONGEST_STAGE * budget]
-    first = Rung(Network(), tolerance / 2, _WORTH_A_GRID)
-    # Each stage takes twice as long as the last, so there must be more to gain.
-    later = [
-        Rung(Network(), np.inf, _WORTH_TRAINING * 3**k, rounds=r) for k, r in enumerate(stages)
-    ]
-    return Family(
-        [first, *(rung._replace(regret=min(rung.regret, MOST_REGRET / 2)) for rung in later)],
-        by_regret=True,
-    )
+    later = [Rung(Network(), np.inf, _WORTH_REFINING, rounds=rounds) for rounds in stages]
+    return Family([Rung(Network(), tolerance / 2, _WORTH_TRYING), *later], converges=False)
 
 
 def nearly_linear(task: Task) -> bool:
@@ -197,5 +184,5 @@ def _grids(n: int, tolerance: float, budget: float) -> list[Rung]:
     first = [min(size, max(int((_MOST_NODES * budget) ** (1 / n)), 9)) for size in sizes[:1]]
     finer = [size for size in sizes[1:] if size**n <= _MOST_NODES * budget]
     # Rivals are blind to a jump in the reward, so the fit's own error must be small too.
-    rungs = [Rung(Grid(size), tolerance / 4, _WORTH_A_GRID) for size in first]
-    return rungs + [Rung(Grid(size), np.inf, _WORTH_A_FINER_GRID) for size in finer]
+    rungs = [Rung(Grid(size), tolerance / 4, _WORTH_TRYING) for size in first]
+    return rungs + [Rung(Grid(size), np.inf, _WORTH_REFINING) for size in finer]

@@ -38,7 +38,7 @@ _DESCENT_RATE, _REGRESSION_RATE = 6e-3, 1e-2
 _GRID_ROUNDS, _SWEEPS = 60, 40
 _DESCENT_SAMPLES, _OPTIMISED_WINDOWS = 2048, 384
 #: The rounds in which a network first learns from optimised windows.
-FIRST_ROUNDS = 160
+FIRST_ROUNDS = 280
 
 
 def planned(
@@ -88,6 +88,8 @@ def planned(
     require_memory(fitter.memory(basis, unknowns) + rows, windows, unknowns)
 
     starts = Points(lattice(basis.knots)) if on_knots else _points(domain, state_counts)
+    if guided:  # The policy is first lost at corners, which even draws all but never come near.
+        starts = Points(domain.at(np.round(scatter(len(starts.states), n))))
     anchors = getattr(method, "anchors", None)
     stiff = not method.recipe and scales.stiff
     plan = Plan(
