@@ -40,18 +40,24 @@ def sweep(
         options: Further arguments of `solve`.
     """
     require_x64()
+    # A network in args has its activation as a leaf, which cannot be stacked or mapped over.
+    problems, others = eqx.partition(problems, eqx.is_array)
     if not isinstance(problems, Problem):
-        if len({jax.tree.structure(problem) for problem in problems}) != 1:
+        if not problems or not eqx.tree_equal(*others):
             raise ValueError(
                 "A sweep needs one or more problems that share their functions and differ only in "
                 "numbers. Define the functions once, and put what varies in args."
             )
-        problems = jax.tree.map(lambda *leaves: jnp.stack(leaves), *problems)
+        problems, others = jax.tree.map(lambda *leaves: jnp.stack(leaves), *problems), others[0]
     assert isinstance(problems, Problem)
     if np.ndim(problems.discount_rate) != 1:
         raise ValueError("sweep needs a list of problems, or one whose leaves have a batch axis.")
     count, mesh = len(problems.discount_rate), automatic(mesh)
-    each = jax.vmap(lambda problem: _voided(solve(problem, method, throw=False, **options)))
+
+    @jax.vmap
+    def each(numbers: Problem) -> Solution:
+        return _voided(solve(eqx.combine(numbers, others), method, throw=False, **options))
+
     return each(problems) if mesh is None else _collect(each(_deal(problems, mesh)), mesh, count)
 
 

@@ -23,7 +23,17 @@ def solve(method=None, **changes):
 
 
 BENT = ipi.Decomposed(lambda x, args: -x, lambda x, u, args: x * u[0] ** 3)
+REVERSE_ONLY = jax.custom_vjp(lambda x: -x)
+REVERSE_ONLY.defvjp(lambda x: (-x, None), lambda _, cotangent: (-cotangent,))
+
+
+def called_back(x, u, args):
+    return jax.pure_callback(np.negative, x, x, vmap_method="expand_dims") + u[0]
+
+
 CASES = {
+    "only a reverse rule": solve(dynamics=lambda x, u, args: REVERSE_ONLY(x) + u[0]),
+    "use a callback": solve(dynamics=called_back),
     "empty": lambda: ipi.Box([0, 1], [1, 1]),
     "one shape": lambda: ipi.Box([0, 1], [1, 2, 3]),
     "not negative": solve(discount_rate=-0.1),

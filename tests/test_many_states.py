@@ -1,6 +1,10 @@
-"""Past three states. The full cart-pole, satellite and chain of masses are in the benchmarks."""
+"""Past three states, and models as users write them."""
 
+import dataclasses
+
+import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -62,3 +66,73 @@ def test_the_cartpole_and_the_satellite_obey_their_conservation_laws():
     rates = satellite.dynamics(x, np.zeros(3), satellite.args)
     assert x[:4] @ rates[:4] == pytest.approx(0)
     assert (satellite.args["inertia"] * x[4:]) @ rates[4:] == pytest.approx(0)
+
+
+def test_the_acrobot_the_quadrotor_and_the_reactor_obey_theirs():
+    def energy(x):
+        arm, outer = x[2], x[2] + x[3]
+        moving = 2 / 3 * arm**2 + outer**2 / 6 + jnp.cos(x[1]) * arm * outer / 2
+        return moving + 9.81 * (1.5 * jnp.cos(x[0]) + jnp.cos(x[0] + x[1]) / 2)
+
+    links, x = ipi.systems.acrobot(damping=0.0), np.array([0.4, 2.0, -1.0, 3.0])
+    assert jax.grad(energy)(x) @ links.dynamics(x, np.array([2.0]), links.args) == pytest.approx(6)
+
+    def attitude(x):
+        turns = [
+            jax.scipy.linalg.expm(x[3 + k] * np.cross(np.eye(3), np.eye(3)[k])) for k in range(3)
+        ]
+        return turns[2] @ turns[1] @ turns[0]
+
+    craft, x = ipi.systems.quadrotor(), np.linspace(-0.7, 1.1, 12)
+    rates = craft.dynamics(x, np.ones(4), craft.args)
+    momentum = jax.jacfwd(lambda x: attitude(x) @ (craft.args["inertia"] * x[9:]))(x)
+    np.testing.assert_allclose(momentum @ rates, 0, atol=1e-12)
+    np.testing.assert_allclose(rates[6:9], 8 * attitude(x)[:, 2] - np.array([0, 0, 9.81]))
+
+    # The textbook's steady state.
+    tank = ipi.lqr(ipi.systems.reactor())
+    np.testing.assert_allclose([*tank.state, *tank.action], [0.5, 350, 300], rtol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("system", [ipi.systems.cartpole, ipi.systems.quadrotor])
+def test_short_training_swings_up_and_hovers(system):
+    problem = system()
+    if system is ipi.systems.quadrotor:
+        box = ipi.Box(0.7 * problem.states.low, 0.7 * problem.states.high)
+        problem = dataclasses.replace(problem, states=box)
+    solution = ipi.solve(problem, ipi.IPI(ipi.Network(rounds=80)), tolerance=0.05)
+    x = truth.uniform(problem, 40)
+    returns, ends = truth.simulate(problem, solution.policy, x, 15.0)
+    assert np.abs(problem.states.wrap(ends)).max() < 1e-2
+    assert np.sqrt(np.mean((solution.value(x) - returns) ** 2)) < 0.05 * np.ptp(returns)
+    assert (
+        returns.mean()
+        > np.nan_to_num(truth.simulate(problem, ipi.lqr(problem), x, 15.0)[0], nan=-1e9).mean()
+    )
+
+
+class Learned(eqx.Module):
+    net: eqx.nn.MLP
+
+    def __call__(self, x, u, args):
+        return self.net(x) + u
+
+
+def _through_args(x, u, net):
+    return net(x) + u
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("in_args", [False, True])
+def test_an_equinox_network_serves_as_the_model_in_a_sweep(in_args):
+    def linear(seed):
+        key = jax.random.key(seed)
+        return eqx.nn.MLP(1, 1, 4, 1, jnp.negative, use_bias=False, use_final_bias=False, key=key)
+
+    base = truth.scalar(_through_args, rate=0.1)
+    changes = [{"args": linear(k)} if in_args else {"dynamics": Learned(linear(k))} for k in (0, 1)]
+    problems = [dataclasses.replace(base, **change) for change in changes]
+    swept = ipi.sweep(problems, ipi.solve(problems[0]).method)
+    true = truth.riccati(linear(1)(np.ones(1)), 1, 1, 1, 0.1)[1]
+    np.testing.assert_allclose(truth.gain(swept[1].policy, 1), true, rtol=1e-5)

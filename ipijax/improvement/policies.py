@@ -38,7 +38,7 @@ class Greedy(eqx.Module):
         )
 
     def _apart(self) -> Any:
-        """Whether the actions may be chosen one by one. It is the same for all states of a batch."""
+        """Whether the actions may be chosen one by one, which is so for all states or none."""
         plant, m = self.plant, self.plant.actions.size
         if m == 1 or plant.coupling.formula.degree(1) > 1 or plant.action_degree > 2:
             return False

@@ -11,20 +11,23 @@ from jax import Array
 from .penalties import Penalty
 
 
-class _Static(eqx.Module):
-    function: Callable[..., Any] = eqx.field(static=True)
+class _Parted(eqx.Module):
+    """A callable whose arrays, if it has any, are leaves, and whose other parts are static."""
+
+    arrays: Any
+    others: Any = eqx.field(static=True)
 
     def __call__(self, *inputs: Any) -> Any:
-        return self.function(*inputs)
+        return eqx.combine(self.arrays, self.others)(*inputs)
 
 
 def as_pytree(function: Any, name: str) -> Any:
-    """A callable whose leaves are all arrays: plain functions become static."""
+    """A callable whose leaves are all arrays, from a plain function or such as a network."""
     if not callable(function):
         raise TypeError(f"{name} must be a function, not {function!r}.")
     if all(eqx.is_array(leaf) for leaf in jax.tree.leaves(function)):
         return function
-    return _Static(function)
+    return _Parted(*eqx.partition(function, eqx.is_array))
 
 
 class Decomposed(eqx.Module):

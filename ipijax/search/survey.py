@@ -1,5 +1,7 @@
 """The scales of a problem, measured from its functions, so that no choice depends on units."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +22,10 @@ from ..report import numbers
 # few long steps of the trajectory optimiser.
 _STIFF_RATIO, _TWO_SPEED_RATIO = 200, 20
 _SIZES = 2.0 ** np.arange(-50, 51)
+_UNDERIVABLE = {
+    ("custom_vjp", "custom_lin"): "a function with only a reverse rule (jax.custom_vjp)",
+    ("callback",): "a callback",
+}
 
 
 class Survey(NamedTuple):
@@ -66,11 +72,27 @@ class Survey(NamedTuple):
 def survey(plant: Plant, regulate: bool = False) -> Survey:
     """Measure the scales. They are rounded, so only the action limits give them derivatives."""
     fixed = constant(plant)
-    (low, high), units, slow_time, guess, most = _probe(fixed)
-    regulator = find_regulator(fixed, guess, units) if regulate else None
-    goal = find_goal(fixed, guess, units) if regulator is None else regulator.goal
+    with _named_if_underivable():
+        (low, high), units, slow_time, guess, most = _probe(fixed)
+        regulator = find_regulator(fixed, guess, units) if regulate else None
+        goal = find_goal(fixed, guess, units) if regulator is None else regulator.goal
     usual = _within(low, high, plant.actions)
     return Survey(usual, units, slow_time, goal, _peak(fixed, goal, most), regulator)
+
+
+@contextlib.contextmanager
+def _named_if_underivable() -> Iterator[None]:
+    """JAX's own errors for a missing derivative name neither the function nor the remedy."""
+    try:
+        yield
+    except (TypeError, ValueError, NotImplementedError) as error:
+        for words, cause in _UNDERIVABLE.items():
+            if any(word in str(error) for word in words):
+                raise TypeError(
+                    f"The dynamics or the reward use {cause}, and the solver needs their forward "
+                    "derivatives. Write that part with jax.numpy, or give it a jax.custom_jvp rule."
+                ) from error
+        raise
 
 
 @compiled_with(light=True)

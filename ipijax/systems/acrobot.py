@@ -1,0 +1,54 @@
+"""Swinging up two links by a motor at the elbow alone."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..problem.box import Box
+from ..problem.penalties import QuadraticPenalty
+from ..problem.problem import Problem
+from ..problem.structure import Separable
+
+
+def acrobot(
+    *,
+    mass: Any = 1.0,
+    length: Any = 1.0,
+    damping: Any = 0.1,
+    g: Any = 9.81,
+    limit: Any = 10.0,
+    discount_rate: Any = 0.5,
+) -> Problem:
+    """Two like rods. The state is (θ, φ, θ̇, φ̇): the first from upright, the second from the first.
+
+    The action is the elbow's torque, with |u| ≤ limit. The cost is
+    10(2 − cos θ − cos(θ + φ)) + 0.1θ̇² + 0.1φ̇² + 0.05u², and the box ±(π, π, 4, 8).
+    """
+    corner = np.array([np.pi, np.pi, 4, 8])
+    return Problem(
+        dynamics=_dynamics,
+        reward=Separable(_state_reward, QuadraticPenalty(0.05)),
+        states=Box(-corner, corner, periodic=[True, True, False, False]),
+        actions=Box(-limit, limit),
+        discount_rate=discount_rate,
+        args={"mass": mass, "length": length, "damping": damping, "g": g},
+    )
+
+
+def _dynamics(x: Array, u: Array, args: Any) -> Array:
+    """Torques are in units of a rod's mass times its length squared."""
+    unit, sin, cos = args["mass"] * args["length"] ** 2, jnp.sin(x[1]), jnp.cos(x[1])
+    upper, outer = (args["g"] / args["length"] * jnp.sin(a) / 2 for a in (x[0], x[0] + x[1]))
+    shoulder = (
+        3 * upper + outer + sin * x[3] * (2 * x[2] + x[3]) / 2 - args["damping"] * x[2] / unit
+    )
+    elbow = outer - sin * x[2] ** 2 / 2 + (u[0] - args["damping"] * x[3]) / unit
+    whole, shared = 5 / 3 + cos, (2 + 3 * cos) / 6
+    first = (shoulder - 3 * shared * elbow) / (whole - 3 * shared**2)
+    return jnp.array([x[2], x[3], first, 3 * (elbow - shared * first)])
+
+
+def _state_reward(x: Array, args: Any) -> Array:
+    return 10 * (jnp.cos(x[0]) + jnp.cos(x[0] + x[1]) - 2) - 0.1 * (x[2] ** 2 + x[3] ** 2)
