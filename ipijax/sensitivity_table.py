@@ -89,7 +89,7 @@ class Study(eqx.Module):
             for path, leaf in jax.tree.leaves_with_path(eqx.filter(args, eqx.is_inexact_array))
             for index in np.ndindex(leaf.shape)
         ]
-        return Study(*constant((loop, region, error)), tuple(labels))
+        return constant(Study(loop, region, error, tuple(labels)))
 
     def at(self, x: Any) -> Sensitivity:
         """The table for a state, or for the mean over states."""
@@ -103,11 +103,13 @@ class Study(eqx.Module):
             raise ValueError(
                 f"x has shape {states.shape}, but its last axis must be {box.size} long."
             )
-        points = states.reshape(-1, box.size)
+        points: Any = states.reshape(-1, box.size)
         if self.region and np.isnan(jax.vmap(Confined(jnp.sum, self.region))(points)).any():
             raise ValueError(f"x must lie where the value is known, which is in {self.region}.")
         numbers, value, slopes, errors = map(np.asarray, _slopes(self.loop, points))
-        errors = errors + _DISCRETISATION * np.abs(slopes)
+        # A smooth policy's error enters the derivative directly, and the value only squared.
+        share = _DISCRETISATION + (0 if self.loop.smooth is None else np.sqrt(float(self.error)))
+        errors = errors + share * np.abs(slopes)
         relative = numbers / (value or np.nan)
         doubt = float(self.error * self.loop.spread) / (abs(value) or np.nan)
         columns = {
@@ -146,15 +148,24 @@ def _slopes(loop: Loop, states: Any) -> tuple[Array, Array, Array, Array]:
         (slopes, seconds), (doubts, _) = each(jnp.array([1.0, 0.7]), states)
         errors = 3 * jnp.abs(slopes - seconds) + doubts[:, None] * jnp.abs(slopes)
         return numbers, mean(Loop.__call__, numbers), slopes.mean(0), errors.mean(0)
-    value, slopes = jax.value_and_grad(mean, 1)(Loop.__call__, numbers)
-    if not loop.switching:
-        second = jax.grad(mean, 1)(Loop.by_costate, numbers)
-    else:
+    if loop.switching:
+        value, slopes = jax.value_and_grad(mean, 1)(Loop.__call__, numbers)
         steps = _STEP * jnp.where(numbers == 0, 1, jnp.abs(numbers))
         moves = jnp.vstack([jnp.diag(steps), -jnp.diag(steps)])
         ends = jax.lax.map(lambda move: mean(Loop.by_path, numbers + move), moves)
         second = (ends[: len(steps)] - ends[len(steps) :]) / (2 * steps)
-    return numbers, value, slopes, 2 * jnp.abs(slopes - second)
+        return numbers, value, slopes, 2 * jnp.abs(slopes - second)
+
+    def on_path(stretch: Array) -> tuple[Array, Array]:
+        """The second estimate takes longer steps, for a longer time."""
+        units = loop.units._replace(time=stretch * loop.units.time)
+        longer: dict[str, Any] = {"units": units, "duration": stretch * loop.duration}
+        return jax.value_and_grad(mean, 1)(
+            lambda old, x: dataclasses.replace(old, **longer)(x), numbers
+        )
+
+    values, (slopes, second) = jax.lax.map(on_path, jnp.array([1.0, 1.5]))
+    return numbers, values[0], slopes, 2 * jnp.abs(slopes - second)
 
 
 def _with_parameters(plant: Plant, parameters: tuple[Any, ...]) -> Plant:

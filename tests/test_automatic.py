@@ -116,7 +116,7 @@ def test_an_unstable_optimum_is_returned_and_said_to_be():
             None,
             "UNBOUNDED",
         ),
-        (truth.non_affine().problem, 2, "SUBOPTIMAL"),
+        (truth.non_affine().problem, 2, "INACCURATE"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

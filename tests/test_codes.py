@@ -80,12 +80,17 @@ def faint_dither():
     return PROBLEM, under_feedback(2, 0.02, 0.03)
 
 
-def hidden_input():
-    generator = np.random.default_rng(0)
-    inputs, pushes = (recordings.levels(generator, (30, 1001, 1), 20) for _ in "ab")
-    step, starts = recordings.exactly(recordings.CHAIN), generator.uniform(-1, 1, (30, 3))
-    logs = recordings.record(step, starts, inputs + pushes / 2, generator)
-    return PROBLEM, [ipi.Episode(log.t, log.x, u) for log, u in zip(logs, inputs, strict=True)]
+def too_bent_for_a_quadratic():
+    generator, linear = np.random.default_rng(0), recordings.exactly(recordings.CHAIN)
+    inputs, starts = (
+        recordings.levels(generator, (200, 101, 1), 20),
+        generator.uniform(-1, 1, (200, 3)),
+    )
+
+    def step(x, u):
+        return linear(x, u) + 0.003 * np.sin(6 * x[:, ::-1])
+
+    return PROBLEM, recordings.record(step, starts, inputs, generator)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +100,7 @@ def hidden_input():
         (logs_elsewhere, ipi.Code.UNCOVERED),
         (unstabilisable, ipi.Code.UNSETTLED),
         (faint_dither, ipi.Code.UNCERTAIN),
-        (hidden_input, ipi.Code.UNEXPLAINED),
+        (too_bent_for_a_quadratic, ipi.Code.UNEXPLAINED),
     ],
 )
 def test_logs_are_refused_for_their_cause(case, code):

@@ -66,7 +66,7 @@ _link.defjvp(
 )
 
 
-def differentiable_if(valid: Array, tree: Any) -> Any:
+def differentiable_if(valid: Array | bool, tree: Any) -> Any:
     """The tree itself, with NaN for every derivative unless ``valid``."""
     factor = jnp.where(valid, 1.0, jnp.nan)
     return jax.tree.map(lambda x: _scale_tangent(x, factor) if eqx.is_inexact_array(x) else x, tree)

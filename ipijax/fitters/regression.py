@@ -80,7 +80,7 @@ class Regression(Fitter):
     def begin(self, basis: Network, critic: Any, states: Array) -> tuple[Any, _Progress]:
         critic = jax.tree.map(lambda leaf: leaf.astype(np.float32), critic)
         (count, m), n = self.rows, basis.domain.size
-        blank = (
+        blank: Any = (
             np.zeros((_REMEMBERED, count, *s), np.float32) for s in [(n,), (), (n,), (n, m), ()]
         )
         return critic, _Progress(
@@ -168,7 +168,7 @@ def _miss(basis: Network, critic: Any, sample: _Samples) -> Array:
         jnp.sum((off @ sample.leverage) ** 2),
     )
     misses = jnp.sqrt(jnp.stack(squares) / _size(basis, sample.values) ** 2 + _ROUNDING**2)
-    return sample.usable * misses @ np.float32([1, _SLOPE_WEIGHT, _ACTION_WEIGHT])
+    return sample.usable * misses @ np.array([1, _SLOPE_WEIGHT, _ACTION_WEIGHT], np.float32)
 
 
 def _next_starts(

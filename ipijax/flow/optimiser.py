@@ -86,7 +86,7 @@ class Planner(eqx.Module):
         plant, lengths = self.plant, jnp.repeat(self.steps / parts, parts)
         begins = lengths.cumsum() - lengths
 
-        def advance(x: Array, now: tuple[Array, Array]) -> tuple[Array, tuple[Array, ...]]:
+        def advance(x: Array, now: tuple[Array, Array]) -> tuple[Array, Any]:
             u = plant.limit(act(now[0], x))
             end, earned = held_step(plant, x, u, now[1], self.stiff)
             # A guess that diverges waits where it last was, for the optimiser to mend its start.
@@ -127,15 +127,15 @@ class Planner(eqx.Module):
         law = self.backward(last) if law is None else law
 
         def forward(length: Any) -> Trajectory:
-            def advance(x: Array, now: tuple[Array, ...]) -> tuple[Array, tuple[Array, ...]]:
+            def advance(x: Array, now: tuple[Array, ...]) -> tuple[Array, Any]:
                 h, state, action, change, gain = now
                 u = plant.limit(action + length * change + times(gain, x - state))
                 end, earned = held_step(plant, x, u, h, self.stiff)
                 return end, (x, u, earned)
 
             plan = self.steps, old.states, old.actions, law.change, law.gain
-            end, steps = jax.lax.scan(advance, old.states[0], plan)
-            return Trajectory(*steps, end)
+            end, (states, actions, earned) = jax.lax.scan(advance, old.states[0], plan)
+            return Trajectory(states, actions, earned, end)
 
         paths = jax.vmap(forward)(_STEP_LENGTHS)
         totals = jax.vmap(self.total)(paths)

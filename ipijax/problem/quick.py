@@ -1,6 +1,7 @@
 """Sines that vectorise. XLA's own are one library call each, and half of a mechanism's time."""
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -26,4 +27,4 @@ def _cosine(x: Array) -> Array:
 _sine.defjvps(lambda tangent, _, x: tangent * _cosine(x))
 
 #: Stand-ins, by the name of the operation.
-QUICK = {"sin": _sine, "cos": _cosine}
+QUICK: dict[str, Callable[..., Array]] = {"sin": _sine, "cos": _cosine}

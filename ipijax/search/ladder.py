@@ -119,6 +119,7 @@ def _training(tolerance: float, budget: float) -> Family:
 
 def nearly_linear(task: Task) -> bool:
     """Whether LQR's value nearly meets the Bellman equation, so that polynomials may mend it."""
+    assert task.regulator is not None
     return bool(
         task.regulator.exists and _lqr_residual(task.plant, task.regulator) < _NEARLY_LINEAR
     )

@@ -133,8 +133,11 @@ def _fitter(method: Method, basis: Basis, scales: Survey) -> Fitter:
         return Sweeps(np.array(rounds), np.array(max(sweeps, _SWEEPS)), level)
     if isinstance(basis, Network) and optimises_windows(method, scales.regulator):
         rows = int(np.prod(method.samples or _OPTIMISED_WINDOWS)) * rows_in_window(method.steps)
-        rate, rounds = np.array(_REGRESSION_RATE), np.array(basis.rounds or FIRST_ROUNDS)
-        return Regression(rate, rounds, (rows, scales.usual.size))
+        return Regression(
+            np.array(_REGRESSION_RATE),
+            np.array(basis.rounds or FIRST_ROUNDS),
+            (rows, scales.usual.size),
+        )
     if isinstance(basis, Network):
         return Descent(np.array(_DESCENT_RATE), np.array(basis.rounds or ROUNDS))
     if isinstance(basis, Splines) and collocates(method):

@@ -42,7 +42,8 @@ def scaled(
     rate, goal, best = constant((plant.discount_rate, scales.goal.state, scales.best_reward))
     scale = scales.units.reward / jnp.maximum(rate, 0.1 / scales.units.time)
     pinned = may_pin and not is_traced(scales) and np.isfinite(best) and (optimise or rate == 0)
-    level, root, regulator = np.zeros(()), None, scales.regulator
+    level: Any = np.zeros(())
+    root, regulator = None, scales.regulator
     if pinned and rate > 0:
         level = best / rate
     elif may_pin and regulator is not None:
@@ -67,7 +68,7 @@ def for_optimised_windows(plant: Plant, method: Method, scales: Survey) -> Metho
         # A held action cannot stand in for a feedback that is faster than its step.
         longest = 1 / (np.abs(np.linalg.eigvals(feedback)).max() + 1e-300)
     elif scales.two_speed:
-        longest = np.inf
+        longest = np.inf * time
     xp: Any = jnp if is_traced((settling, longest, time)) else np
     step = xp.maximum(xp.minimum(_WINDOW * settling / _STEPS, longest), _SHORTEST * time)
     step = step if method.window is None else method.window / steps

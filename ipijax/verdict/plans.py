@@ -1,7 +1,7 @@
 """The trajectory optimiser as a rival: plans that owe nothing to any fitted value."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -60,7 +60,7 @@ def _replay(bench: Bench, horizon: Array, found: Progress) -> Optimised:
     plant, steps, rate = bench.plant, horizon * _STEPS[:_KEPT], bench.plant.discount_rate
     plan = [part[:_KEPT] for part in (found.path.states, found.path.actions, found.gain)]
 
-    def advance(x: Array, now: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+    def advance(x: Array, now: tuple[Array, ...]) -> tuple[Array, Any]:
         h, state, action, gain = now
         u = plant.limit(action + times(gain, x - state))
         end, earned = jax.lax.scan(
