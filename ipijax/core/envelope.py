@@ -42,7 +42,7 @@ _LEAST_DOUBT = 0.02
 _STILL = 1e-3
 # Costates that miss this much of the value's change show a path on which it has no derivative.
 _MOST_DOUBT = 0.25
-_BLUR = np.linspace(-1, 1, 32)
+_BLUR = np.linspace(-1, 1, 128)
 
 
 class _Blurred(eqx.Module):
@@ -63,7 +63,7 @@ class _Blurred(eqx.Module):
 
 
 def _blurred(plant: Plant) -> Plant:
-    if not plant.reward.formula.piecewise:
+    if not plant.reward.formula.piecewise(0):
         return plant
     reach = KINK * stop_gradient(plant.states.radius) * 0.8 ** np.arange(plant.states.size)
     return dataclasses.replace(plant, reward=_Blurred(plant.reward, reach))  # type: ignore[arg-type]

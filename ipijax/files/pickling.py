@@ -21,8 +21,6 @@ _POSITIONS = ((0,), (1,), (0, 1))
 class _Unpickled(Formula):
     """A formula whose arithmetic is a program over all its operands, joined into one vector."""
 
-    piecewise = True
-
     def __init__(self, program: Program, degrees: dict[tuple[int, ...], float]):
         self._program, self._degrees = program, degrees
         self._key = (program.block, *(table.tobytes() for table in program.tables))
@@ -36,6 +34,9 @@ class _Unpickled(Formula):
 
     def degree(self, *positions: int) -> float:
         return self._degrees[positions]
+
+    def piecewise(self, *positions: int) -> bool:
+        return True
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Unpickled, (self._program, self._degrees)

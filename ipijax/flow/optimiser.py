@@ -24,7 +24,7 @@ _STEP_LENGTHS = np.array([1.0, 0.4, 0.1])
 _FIRST_DAMPING = 0.01
 _LOST = 100  # Half-widths of the box.
 #: A kink in the reward bends it within this many half-widths.
-KINK = 3e-3
+KINK = 1e-3
 
 
 def growing_steps(count: int) -> np.ndarray:
@@ -200,7 +200,7 @@ def _reward_bend(plant: Plant, z: Array, sizes: Array) -> Array:
         return -plant.reward(*jnp.split(z, [plant.states.size]))
 
     hessian = jax.hessian(cost)(z)
-    if not plant.reward.formula.piecewise:
+    if not plant.reward.formula.piecewise(0, 1):
         return hessian
     moves = KINK * sizes
     sides = jax.vmap(lambda move: cost(z + move) + cost(z - move))(jnp.diag(moves))

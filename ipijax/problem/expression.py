@@ -120,10 +120,15 @@ class Formula:
             degrees.update(dict.fromkeys(outputs, degree))
         return degrees.get(self._output, 0) if isinstance(self._output, _Slot) else 0
 
-    @property
-    def piecewise(self) -> bool:
-        """Whether it may have a kink or a jump."""
-        return any(step.primitive.name in _PIECEWISE for step in self._steps)
+    def piecewise(self, *positions: int) -> bool:
+        """Whether it may have a kink or a jump in some inputs."""
+        reached = {self._inputs[position] for position in positions}
+        for step in self._steps:
+            if any(isinstance(o, _Slot) and o in reached for o in step.inputs):
+                if step.primitive.name in _PIECEWISE:
+                    return True
+                reached.update(step.outputs)
+        return False
 
     def reads_whole(self, position: int) -> bool:
         """Whether one input is used other than by picking out entries."""
