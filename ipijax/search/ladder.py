@@ -165,7 +165,8 @@ def _local(method: Method, task: Task, budget: float) -> list[Rung]:
     """Bases that can follow a kink, and whose rounds are the paper's."""
     n, tolerance = task.plant.states.size, float(task.tolerance)
     if n not in _SPLINE_SIZES and not isinstance(method, OffPolicy):
-        return [Rung(Network(rounds=max(round(ROUNDS * budget), 1)), tolerance)]
+        rounds = ROUNDS if task.regulator is None else FIRST_ROUNDS
+        return [Rung(Network(rounds=max(round(rounds * budget), 1)), tolerance)]
     sizes = _SPLINE_SIZES.get(n, ())
     bases: list[Basis] = [Splines(size) for size in sizes if size**n <= _MOST_KNOTS * budget]
     ridge = None
