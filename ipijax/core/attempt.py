@@ -26,8 +26,9 @@ from .rounds import acting_policy
 from .slopes import Loop
 from .values import Confined, LookingAhead, Value
 
-# Each derivative of a fit loses one to two digits, so two are true to 5% only below this error.
-_SMOOTH = 1e-5
+# Each derivative of a fit loses one to two digits. Below the first error, the action's derivative is
+# true to 5%. Below the second, the policy's own path gives the optimal value's to well within 1%.
+_SMOOTH, _NEARLY_EXACT = 1e-4, 1e-5
 _ENDS = 15
 
 
@@ -150,7 +151,9 @@ def single_attempt(task: Task, method: Method) -> Attempt:
 def closed_loop(plant: Plant, found: Attempt, rounds: int | None) -> Loop:
     """The attempt's loop, from which the derivatives of its value come."""
     plan, paths = found.method.plan, found.paths
-    smooth = is_smooth(plant, found) & (found.run is None or found.run.differentiable)
+    smooth = is_smooth(plant, found, _NEARLY_EXACT) & (
+        found.run is None or found.run.differentiable
+    )
     rough = plan.fitter.scheduled or not (is_traced(smooth) or smooth)
     duration, spread = _extent(paths, constant(plan.units.time))
     return Loop(
@@ -176,12 +179,12 @@ def _extent(paths: Paths, time_scale: Array) -> tuple[Array, Array]:
     return 2.5 * jnp.max(paths.settling_times(time_scale, 1e-3)), span(paths.returns)
 
 
-def is_smooth(plant: Plant, found: Attempt) -> Any:
+def is_smooth(plant: Plant, found: Attempt, error: float = _SMOOTH) -> Any:
     """Whether the fit is close enough, by a basis rich enough, to bear two derivatives."""
     n, basis = plant.states.size, found.method.basis
     # A quadratic may hold the value by luck, and nothing of how the value changes.
     rich = plant.linear_quadratic or basis.count > (n + 1) * (n + 2) // 2
-    return (found.verdict.error < _SMOOTH) & (rich and found.method.plan.horizon is None)
+    return (found.verdict.error < error) & (rich and found.method.plan.horizon is None)
 
 
 def reported_value(plant: Plant, found: Attempt, rounds: int | None) -> Value:
