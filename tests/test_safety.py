@@ -47,7 +47,7 @@ def test_above_its_box_the_tank_drains_in_every_form(tank, tmp_path):
     ("basis", "rounds"),
     [
         (ipi.Polynomials(9), 6),
-        (ipi.Gaussians(48), None),
+        (ipi.Gaussians(10, precision=1.5), None),
         (ipi.Splines(32), None),
         (ipi.Grid(257), None),
         (ipi.Network(16, 2), None),

@@ -26,7 +26,7 @@ from .rounds import acting_policy
 from .slopes import Loop
 from .values import Confined, LookingAhead, Value
 
-# Each derivative of a fit loses one to two digits. Below the first error, the action's derivative is
+# Each derivative of a fit loses one to two digits. Below the first error the action's derivative is
 # true to 5%. Below the second, the policy's own path gives the optimal value's to well within 1%.
 _SMOOTH, _NEARLY_EXACT = 1e-4, 1e-5
 _ENDS = 15
