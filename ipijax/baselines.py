@@ -14,6 +14,7 @@ from .problem.plant import Plant, trace_policy, trace_problem
 from .problem.problem import Problem
 from .report import numbers
 from .search.survey import Survey, survey
+from .solve import solve
 from .verdict.bench import Bench
 from .verdict.faults import refuse_faults
 from .verdict.rivals import contest
@@ -81,8 +82,9 @@ def regret(problem: Problem, policy: Callable[[Array], Any]) -> float:
     """What rivals gain over ``policy(x)``, as a share of the mean cost above the best.
 
     This is the measurement behind ``solution.regret``, with the trajectory optimiser run from all
-    256 starts. A regret of 0.1 means that the policy costs at least a tenth more than it need. It
-    is infinite if the policy's cost is, from any start. Actions are clipped to the limits.
+    256 starts, and the answer of `solve` as one more rival. A regret of 0.1 means that the policy
+    costs at least a tenth more than it need. It is infinite if the policy's cost is, from any
+    start. Actions are clipped to the limits.
     """
     if policy is None:
         raise TypeError("regret needs a policy: a function from a state to an action.")
@@ -95,8 +97,10 @@ def regret(problem: Problem, policy: Callable[[Array], Any]) -> float:
     paths = bench.follow(ours)
     if not np.isfinite(paths.returns).all():
         return np.inf
-    others = bench.follow(ours.alone()).returns
-    return float(contest(bench, ours, paths, others, others, everywhere=True).regret)
+    # An optimiser that starts from a poor policy's paths may never find the swing that pays.
+    best = solve(problem, throw=False).policy.single
+    lqr_returns, known = (bench.follow(rival).returns for rival in (ours.alone(), best))
+    return float(contest(bench, ours, paths, lqr_returns, known, everywhere=True).regret)
 
 
 def _surveyed(problem: Problem, name: str) -> tuple[Plant, Survey]:
