@@ -81,7 +81,7 @@ def for_optimised_windows(plant: Plant, method: Method, scales: Survey) -> Metho
     # The value of a typical start is about its cost over two time constants.
     cost = jnp.where(linear.cost > 0, linear.cost, scales.units.reward)
     network = dataclasses.replace(method.basis, scale=2 * cost * settling, heads=_HEADS)
-    window = np.array(_STEPS) * step if method.window is None else method.window
+    window = np.array(steps) * step if method.window is None else method.window
     return dataclasses.replace(
         method, basis=network, window=window, steps=steps, integrator=integrator
     )
