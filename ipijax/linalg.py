@@ -1,13 +1,14 @@
-"""Small dense algebra that is cheap over a batch, and a root finder for a few unknowns."""
+"""Dense algebra that is cheap and safe over a batch, and a root finder for a few unknowns."""
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import PyTree
 
 from .compiler import total
 
@@ -18,24 +19,84 @@ MOST_WRITTEN_OUT = 9
 _EXACT, _SOLVED = 1e-30, 1e-20
 _CAREFUL_STEPS, _MOST_STEPS = 30, 80
 
+_F = TypeVar("_F", bound=Callable[..., PyTree])
 
-def inverse(matrix: Array) -> Array:
-    """Gauss–Jordan elimination with partial pivoting, written out."""
-    n = len(matrix)
-    table, place = jnp.hstack([matrix, jnp.eye(n)]), np.arange(n)[:, None]
-    for k in range(n):
+
+def singly(function: _F) -> _F:
+    """The function, taking one matrix at a time under ``vmap`` on the CPU. It has no derivatives.
+
+    In jaxlib 0.10.2 a batched LAPACK call waits for the thread pool that it runs in, so two at once
+    hang a machine of two cores for ever. The matrix is the first argument.
+    """
+    mapped = jax.custom_batching.custom_vmap(function)
+
+    @mapped.def_vmap
+    def rule(size: int, batched: list[bool], *operands: Array) -> tuple[PyTree, PyTree]:
+        if batched[0]:
+            pairs = zip(operands, batched, strict=True)
+            whole = [a if b else jnp.broadcast_to(a, (size, *a.shape)) for a, b in pairs]
+            results = jax.lax.map(lambda row: mapped(*row), whole)
+        else:
+            results = singly(jax.vmap(function, [0 if b else None for b in batched]))(*operands)
+        return results, jax.tree.map(lambda _: True, results)
+
+    def call(*operands: Array) -> PyTree:
+        chosen = mapped if jax.default_backend() == "cpu" else function
+        return chosen(*jax.lax.stop_gradient(operands))
+
+    return cast(_F, call)
+
+
+cholesky = singly(lambda matrix: jax.lax.linalg.cholesky(matrix, symmetrize_input=False))
+cholesky_solve = singly(lambda lower, right: jax.scipy.linalg.cho_solve((lower, True), right))
+#: The R of a QR factorisation.
+triangle = singly(lambda matrix: jnp.linalg.qr(matrix, mode="r"))
+back_substitute = singly(lambda upper, right: jax.scipy.linalg.solve_triangular(upper, right))
+
+
+def eliminate(table: Array, pivot: Callable[[Array, int], tuple[Array, Array]]) -> Array:
+    """A⁻¹B from [A B], by Gauss–Jordan elimination, written out.
+
+    ``pivot(table, k)`` gives the table with its rows in the order to use, and row k's divisor.
+    """
+    place = np.arange(len(table))[:, None]
+    for k in range(len(table)):
+        table, divisor = pivot(table, k)
+        row = (table[k] / divisor)[None, :]
+        table = jnp.where(place == k, row, table - table[:, k, None] * row)
+    return table[:, len(table) :]
+
+
+def written_inverse(matrix: Array) -> Array:
+    """The inverse in plain arithmetic, with partial pivoting."""
+    place = np.arange(len(matrix))[:, None]
+
+    def largest(table: Array, k: int) -> tuple[Array, Array]:
         chosen = place == k + jnp.argmax(jnp.abs(table[k:, k]))
-        pivot = total(jnp.where(chosen, table, 0))
-        table, pivot = jnp.where(chosen, table[k], table), pivot / pivot[k]
-        table = jnp.where(place == k, pivot, table - table[:, k, None] * pivot)
-    return table[:, n:]
+        row = total(jnp.where(chosen, table, 0))
+        return jnp.where(place == k, row, jnp.where(chosen, table[k], table)), row[k]
+
+    return eliminate(jnp.hstack([matrix, jnp.eye(len(matrix))]), largest)
 
 
-def solver(matrix: Array) -> Callable[[Array], Array]:
-    """The function b ↦ matrix⁻¹ b."""
+@jax.custom_jvp
+def inverse(matrix: Array) -> Array:
+    """The inverse of a well-conditioned matrix."""
     if len(matrix) <= MOST_WRITTEN_OUT // 2:  # Beyond this, compiling costs more than it saves.
-        return functools.partial(jnp.matmul, inverse(matrix))
-    return functools.partial(jax.scipy.linalg.lu_solve, jax.scipy.linalg.lu_factor(matrix))
+        return written_inverse(matrix)
+    return singly(lambda a: jnp.linalg.inv(a))(matrix)
+
+
+inverse.defjvps(lambda change, result, _: -times(result, times(change, result)))
+
+
+def ridged_solve(gram: Array, right: Array) -> Array:
+    """gram⁻¹ right, with just the ridge that lets a singular Gram matrix be factorised."""
+    gram += (1e-12 * jnp.trace(gram) / len(gram) + 1e-100) * jnp.eye(len(gram))
+    lower = cholesky(gram)
+    return jax.lax.custom_linear_solve(
+        lambda x: gram @ x, right, lambda _, b: cholesky_solve(lower, b), symmetric=True
+    )
 
 
 def times(matrix: Array, right: Array) -> Array:
@@ -46,10 +107,12 @@ def times(matrix: Array, right: Array) -> Array:
     return functools.reduce(jnp.add, terms)
 
 
-def damped_inverse(jacobian: Array, damping: Array) -> Array:
-    """(J'J + damping·I)⁻¹ J', which tends to the pseudo-inverse."""
-    q, r = jnp.linalg.qr(jnp.vstack([jacobian, jnp.sqrt(damping) * jnp.eye(jacobian.shape[1])]))
-    return jax.scipy.linalg.solve_triangular(r, q[: len(jacobian)].T)
+def damped_solve(jacobian: Array, right: Array, damping: Array) -> Array:
+    """(J'J + damping·I)⁻¹ J' right, which tends to the least-squares solution of least norm."""
+    n, columns = jacobian.shape[1], right.reshape(len(right), -1)
+    ridge = jnp.sqrt(damping) * jnp.eye(n, n + columns.shape[1])
+    table = triangle(jnp.vstack([jnp.hstack([jacobian, columns]), ridge]))
+    return back_substitute(table[:n, :n], table[:n, n:]).reshape(n, *right.shape[1:])
 
 
 class _Iterate(NamedTuple):
@@ -86,7 +149,7 @@ def find_root(equations: Callable[[Array], Array], start: Array) -> tuple[Array,
         )
         damping = jnp.maximum(last.damping * jnp.where(better, 0.1, 10), 1e-24)
         damping = jnp.where(newton & better, 1e-24, damping)
-        step = damped_inverse(jacobian, damping) @ residual
+        step = damped_solve(jacobian, residual, damping)
         trial = point - step / jnp.maximum(newton * jnp.abs(step).max(), 1)
         return _Iterate(point, trial, miss, jacobian, residual, damping, last.steps + 1)
 

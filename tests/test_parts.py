@@ -11,6 +11,7 @@ import ipijax as ipi
 from ipijax.arrays import chunked_map
 from ipijax.flow.solvers import Tsitouras, march
 from ipijax.improvement.maximiser import Maximiser
+from ipijax.linalg import inverse
 from ipijax.problem.expression import Expression
 
 from . import truth
@@ -122,3 +123,13 @@ def test_a_linear_solve_in_a_function_is_right_and_seen_to_be_linear(size):
     np.testing.assert_allclose(expression(x, u), np.linalg.solve(matrix, x + np.eye(size)[1]))
     found = truth.jit(jax.jacfwd(lambda x: expression(x, u)))(x)
     np.testing.assert_allclose(found, truth.jit(jax.jacfwd(dynamics))(x, u, None), atol=1e-9)
+
+
+def test_batches_of_matrices_reach_lapack_one_at_a_time():
+    matrices = np.random.default_rng(0).normal(size=(2, 40, 12, 12)) + 6 * np.eye(12)
+    slope = jax.vmap(jax.vmap(lambda a: jax.jvp(inverse, (a,), (a.T,))))
+    found, changes = jax.jit(slope)(matrices)
+    np.testing.assert_allclose(found, true := np.linalg.inv(matrices), atol=1e-10)
+    np.testing.assert_allclose(changes, -true @ matrices.swapaxes(2, 3) @ true, atol=1e-9)
+    calls = [s for s in jax.jit(slope).lower(matrices).as_text().splitlines() if "lapack" in s]
+    assert not [call for call in calls if "x12x12xf64" in call]

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from ..arrays import Points, chunked_map
+from ..linalg import ridged_solve
 from ..problem.box import Box
 
 if TYPE_CHECKING:
@@ -89,6 +89,4 @@ class Basis(eqx.Module):
     def project(self, function: Callable[[Array], Array], points: Array) -> Any:
         """Weights that come close to a function of a batch of states, at least at the points."""
         design = jax.vmap(self.features)(points)
-        gram = design.T @ design
-        gram += 1e-12 * jnp.trace(gram) / len(gram) * jnp.eye(len(gram))
-        return jax.scipy.linalg.solve(gram, design.T @ function(points), assume_a="pos")
+        return ridged_solve(design.T @ design, design.T @ function(points))

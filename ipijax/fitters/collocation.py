@@ -13,6 +13,7 @@ from jax.scipy.sparse.linalg import bicgstab
 
 from ..bases import Splines
 from ..compiler import total
+from ..linalg import ridged_solve
 from .rows import Equations, Fitter, Rows
 
 _LONGEST = 0.4
@@ -74,9 +75,7 @@ class Collocation(Fitter):
         weights = basis.interpolate(start + step, viscosity)
         weights -= level(weights)
         slopes = boundary.design(basis)[0].T[1:]
-        normal = slopes @ slopes.T
-        normal += (1e-12 * jnp.trace(normal) + 1e-100) * jnp.eye(len(normal))
-        return (weights - jnp.linalg.solve(normal, slopes @ weights) @ slopes)[:, None]
+        return (weights - ridged_solve(slopes @ slopes.T, slopes @ weights) @ slopes)[:, None]
 
 
 class MonotoneCollocation(Collocation):

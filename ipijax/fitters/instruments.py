@@ -21,6 +21,7 @@ from jax.scipy.linalg import lu_factor, lu_solve
 
 from ..arrays import chunked_map
 from ..bases import Basis
+from ..linalg import ridged_solve
 from .rows import Equations, Fitter, Rows
 
 _SHIFT = 1e-13
@@ -213,9 +214,7 @@ class Instruments(Fitter):
     def _constrain(self, basis: Basis, critic: Array, rows: Rows) -> Array:
         design = jnp.tensordot(self.idle, rows.design(basis), 1).T
         misses = chunked_map(lambda row: row.residual(basis, critic), rows.batch)
-        gram = design.T @ design
-        gram += 1e-12 * jnp.trace(gram) / len(gram) * jnp.eye(len(gram))
-        return critic - jnp.outer(jnp.linalg.solve(gram, design.T @ misses), self.idle)
+        return critic - jnp.outer(ridged_solve(design.T @ design, design.T @ misses), self.idle)
 
 
 def taper_at(phase: Any) -> Any:

@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.linalg import cho_solve
 from jax.sharding import Mesh
 
 from ..arrays import chunked_map, in_chunks
 from ..bases import Basis
 from ..compiler import total
 from ..devices import gathered, spread
+from ..linalg import back_substitute, cholesky, cholesky_solve, inverse, triangle
 from .rows import Equations, Fitter, Rows
 
 # A Gram matrix resolves no ridge below this; smaller ones need QR, which suits few unknowns.
@@ -56,7 +56,7 @@ class LeastSquares(Fitter):
         solution, moves, factor, shift = (fixed.by_qr if by_qr else fixed.by_gram)(self.ridge)
         if refine and not by_qr:
             ridge = shift * min(self.ridge / _LEAST_GRAM_RIDGE, 1)
-            solution -= cho_solve((factor, True), fixed.gradient(solution) + ridge * solution)
+            solution -= cholesky_solve(factor, fixed.gradient(solution) + ridge * solution)
         vector = _differentiable(not by_qr, system, solution, factor, shift)
         return system.unknowns.unpack(system.pinned(vector, moves))
 
@@ -93,7 +93,7 @@ class _System(eqx.Module):
         """
         design = self._design(self.boundary)
         coupling = design.T @ moves + 1e-10 * jnp.eye(design.shape[1])
-        return vector - moves @ jnp.linalg.solve(coupling, vector @ design)
+        return vector - moves @ (inverse(coupling) @ (vector @ design))
 
     def by_gram(self, ridge: float) -> tuple[Array, ...]:
         """The solution, the moves that `pinned` needs, the Cholesky factor and the ridge's size."""
@@ -112,23 +112,23 @@ class _System(eqx.Module):
         pinning = total(pins.T[:, :, None] * pins.T[:, None, :]) if few else pins @ pins.T
         normal = gram.reshape(count, count) + pinning + shift * jnp.eye(count)
         # The transpose costs nothing and spares a copy, since LAPACK stores by columns.
-        factor = jax.lax.linalg.cholesky(normal.T, symmetrize_input=False)
-        solved = cho_solve((factor, True), jnp.column_stack([moment, pins]))
+        factor = cholesky(normal.T)
+        solved = cholesky_solve(factor, jnp.column_stack([moment, pins]))
         return solved[:, 0], solved[:, 1:], factor, shift
 
     def by_qr(self, ridge: float) -> tuple[Array, ...]:
         """As `by_gram`, without squaring the condition number."""
         count = self.unknowns.count
-        triangle = jnp.zeros((count + 1, count + 1))
+        table = jnp.zeros((count + 1, count + 1))
         for rows in self.groups:
-            triangle = self._stream(_add_to_triangle, triangle, rows)
-        shift = max(ridge, 1e-28) * jnp.sum(triangle[:, :-1] ** 2) / count
+            table = self._stream(_add_to_triangle, table, rows)
+        shift = max(ridge, 1e-28) * jnp.sum(table[:, :-1] ** 2) / count
         pins = self._design(self.boundary)
         design = jnp.hstack([pins, jnp.sqrt(shift) * jnp.eye(count)])
-        triangle = _add_to_triangle(triangle, design, jnp.pad(self.boundary.target, (0, count)))
-        upper = triangle[:-1, :-1]
-        solution = jax.scipy.linalg.solve_triangular(upper, triangle[:-1, -1])
-        return solution, cho_solve((upper.T, True), pins), upper.T, shift
+        table = _add_to_triangle(table, design, jnp.pad(self.boundary.target, (0, count)))
+        upper = table[:-1, :-1]
+        solution = back_substitute(upper, table[:-1, -1])
+        return solution, cholesky_solve(upper.T, pins), upper.T, shift
 
     def gradient(self, vector: Array) -> Array:
         """Ψ'(Ψw − b), with no design matrix and no features kept beyond a chunk."""
@@ -171,8 +171,8 @@ def _add_to_gram(sums: tuple[Array, Array], design: Array, target: Array) -> tup
     return sums[0] + design @ design.T, sums[1] + jnp.sum(design * target[None, :], axis=1)
 
 
-def _add_to_triangle(triangle: Array, design: Array, target: Array) -> Array:
-    return jnp.linalg.qr(jnp.vstack([triangle, jnp.vstack([design, target]).T]), mode="r")
+def _add_to_triangle(table: Array, design: Array, target: Array) -> Array:
+    return triangle(jnp.vstack([table, jnp.vstack([design, target]).T]))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -201,7 +201,7 @@ def _differentiable_jvp(ridged: bool, primals: Any, tangents: Any) -> tuple[Arra
 
         at_start, hessian = jax.linearize(gradient, start)
         step = jax.lax.custom_linear_solve(
-            hessian, at_start, lambda _, b: cho_solve((factor, True), b), symmetric=True
+            hessian, at_start, lambda _, b: cholesky_solve(factor, b), symmetric=True
         )
         return start - step + jax.lax.stop_gradient(step)
 

@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from ..linalg import singly
+
 _REFRESH = 64
 _MEMORY = 0.99
 # Adam's steps are of order one. Just after the eigenbases turn, a variance may be that of another
@@ -27,6 +29,7 @@ class _State(NamedTuple):
     rotations: Any
 
 
+@singly
 def _eigenbasis(covariance: Array) -> Array:
     """In double precision, since entries near the least of single precision give NaN."""
     return jnp.linalg.eigh(covariance.astype(float))[1].astype(covariance.dtype)

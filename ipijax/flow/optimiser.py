@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..linalg import solver, times
+from ..linalg import inverse, times
 from ..problem.goal import Units
 from ..problem.plant import Plant
 from .field import held_step
@@ -174,7 +174,7 @@ class Planner(eqx.Module):
             held = ((u <= low) & (slope[n:] > 0)) | ((u >= high) & (slope[n:] < 0))
             in_action = jnp.where(held[:, None] | held[None, :], jnp.eye(len(u)), curvature[n:, n:])
             right = jnp.where(held[:, None], 0, jnp.column_stack([slope[n:], curvature[n:, :n]]))
-            solved = -solver(in_action)(right)
+            solved = -times(inverse(in_action), right)
             change = plant.limit(u + solved[:, 0]) - u
             inside = (u + solved[:, 0] > low) & (u + solved[:, 0] < high)
             gain = jnp.where(inside[:, None], solved[:, 1:], 0)

@@ -1,6 +1,7 @@
 """ODE solvers for diffrax that are plain enough to differentiate in either mode."""
 
 import abc
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..linalg import solver
+from ..linalg import inverse, times
 
 Field = Callable[[Any, Array], Array]
 
@@ -90,7 +91,7 @@ class Rodas3(_Stateless):
         slopes = jax.jacfwd(lambda t, y: (field(t, y),) * 2, (0, 1), has_aux=True)
         (in_time, jacobian), slope = slopes(t, y)
         jacobian = jnp.nan_to_num(jacobian, posinf=0, neginf=0)
-        solve = solver(2 / h * jnp.eye(len(y)) - jacobian)
+        solve = functools.partial(times, inverse(2 / h * jnp.eye(len(y)) - jacobian))
         k1 = solve(slope + h / 2 * in_time)
         k2 = solve(slope + 4 / h * k1 + 1.5 * h * in_time)
         k3 = solve(field(t + h, y + 2 * k1) + (k1 - k2) / h)

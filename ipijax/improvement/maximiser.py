@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from ..arrays import clip, corners, scatter
+from ..linalg import eliminate
 from ..problem.box import Box
 from ..problem.plant import Plant
 
@@ -137,11 +138,9 @@ def _newton(slope: Array, curvature: Array, reach: Array) -> Array:
 
     Written out because a batch of tiny LAPACK calls is slow, and cannot be exported.
     """
-    m = len(slope)
-    table = jnp.concatenate([-curvature, slope[:, None]], axis=1)
-    for k in range(m):
-        pivot = jnp.maximum(jnp.abs(table[k, k]), jnp.abs(table[k, m]) / reach[k])
-        row = table[k] / jnp.where(pivot > 0, pivot, 1.0)
-        others = table - table[:, k, None] * row[None, :]
-        table = jnp.where(np.arange(m)[:, None] == k, row[None, :], others)
-    return table[:, m]
+
+    def positive(table: Array, k: int) -> tuple[Array, Array]:
+        pivot = jnp.maximum(jnp.abs(table[k, k]), jnp.abs(table[k, -1]) / reach[k])
+        return table, jnp.where(pivot > 0, pivot, 1.0)
+
+    return eliminate(jnp.column_stack([-curvature, slope]), positive)[:, 0]

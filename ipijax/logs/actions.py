@@ -16,6 +16,7 @@ from jax import Array
 from ..arrays import scatter
 from ..bases import Basis, Polynomials
 from ..compiler import compiled_with
+from ..linalg import ridged_solve
 from ..methods.action_dependent import ActionDependent
 from ..methods.base import Method
 from ..problem.box import Box
@@ -24,6 +25,7 @@ from .scales import embedded
 from .steps import Steps
 
 _MOST_TERMS = 32
+_solved = compiled_with(light=True)(ridged_solve)
 
 
 def with_action_basis(plant: Plant, method: Method, affine: bool) -> Method:
@@ -74,8 +76,7 @@ def known_part(
     fitted = np.ones(outputs, bool)
     features = np.asarray(_features(method.basis, states))
     gram = features.T @ features
-    gram += 1e-13 * np.trace(gram) / len(gram) * np.eye(len(gram))
-    constant = np.linalg.solve(gram, features.sum(0))
+    constant = np.asarray(_solved(gram, features.sum(0)))
     if not isinstance(method, ActionDependent):
         return known, constant, idle, fitted
 
@@ -94,7 +95,7 @@ def known_part(
             (rewards - rewards.mean(1, keepdims=True)) @ inverse[bent].T / float(method.gain)
         )
         columns, mean = outputs - count + np.flatnonzero(bent), curvature.mean(0)
-        varying = np.linalg.solve(gram, features.T @ (curvature - mean))
+        varying = np.asarray(_solved(gram, features.T @ (curvature - mean)))
         known[:, columns], fitted[columns] = np.outer(constant, mean) + varying, False
     return known, constant, idle, fitted
 

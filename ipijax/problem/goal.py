@@ -16,7 +16,7 @@ from jax import Array
 
 from ..checks import constant, is_traced
 from ..compiler import compiled, compiled_with
-from ..linalg import damped_inverse, find_root
+from ..linalg import damped_solve, find_root
 from .plant import Plant
 
 
@@ -68,7 +68,8 @@ def _search(plant: Plant, guess: Goal, units: Units, wanted: Array) -> tuple[Goa
     z, solved = find_root(lambda y: equations(y), jnp.zeros(len(guess.state) + len(guess.action)))
     action = equations.point(z)[1]
     found = wanted & solved & jnp.all(plant.limit(action) == action)
-    inverse = damped_inverse(jax.jacfwd(lambda y: equations(y))(z), jnp.array(1e-14))
+    jacobian = jax.jacfwd(lambda y: equations(y))(z)
+    inverse = damped_solve(jacobian, jnp.eye(len(jacobian)), jnp.array(1e-14))
     return Goal(*equations.point(jnp.where(found, z, 0)), found), inverse
 
 

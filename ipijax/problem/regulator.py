@@ -16,7 +16,7 @@ from jax import Array
 
 from ..arrays import clip, scatter
 from ..compiler import compiled_with
-from ..linalg import find_root
+from ..linalg import find_root, singly
 from .box import Box
 from .goal import Goal, Units
 from .plant import Plant
@@ -197,6 +197,7 @@ def _best_steady_state(problem: _Scaled) -> tuple[Array, Array, Array]:
     return jax.tree.map(lambda leaf: leaf[-1], passes)
 
 
+@singly
 def _riccati(dynamics: Array, weights: Array) -> tuple[Array, Array, Array]:
     """P, K and whether they exist, for ẋ = [A B]z and the cost z'[Q N; N' R]z.
 

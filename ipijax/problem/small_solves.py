@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 from jax.extend import core
 
-from ..linalg import MOST_WRITTEN_OUT, inverse
+from ..linalg import MOST_WRITTEN_OUT, written_inverse
 
 
 def written_out(eqn: core.JaxprEqn) -> core.ClosedJaxpr | None:
@@ -30,6 +30,6 @@ def written_out(eqn: core.JaxprEqn) -> core.ClosedJaxpr | None:
     def solve(*operands: Array) -> Array:
         constants = operands[: eqn.params["const_lengths"].matvec]
         columns = jax.vmap(lambda e: product(*constants, e.reshape(shape))[0].ravel())
-        return (operands[-1].ravel() @ inverse(columns(jnp.eye(count)))).reshape(shape)
+        return (operands[-1].ravel() @ written_inverse(columns(jnp.eye(count)))).reshape(shape)
 
     return jax.make_jaxpr(solve)(*(jax.ShapeDtypeStruct(k.shape, k.dtype) for k in kinds))
