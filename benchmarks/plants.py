@@ -24,3 +24,20 @@ def masses(count: int) -> ipi.Problem:
 
     reward = ipi.Separable(lambda x, args: -x @ x, ipi.QuadraticPenalty(np.ones(count)))
     return ipi.Problem(dynamics, reward, ipi.Box(np.full(2 * count, -1.5), 1.5))
+
+
+def allen_cahn(cells: int) -> ipi.Problem:
+    """∂x/∂t = 0.2 ∂²x/∂s² + x − x³ on [−1, 1] with insulated ends, heated from −4/7 to 1/7."""
+    width = 2 / cells
+    heated = np.abs(width * (np.arange(cells) + 0.5) - 1 + 3 / 14) < 5 / 14
+
+    def dynamics(x, u, args):
+        bend = jnp.diff(jnp.concatenate([x[:1], x, x[-1:]]), 2) / width**2
+        return 0.2 * bend + x - x**3 + heated * u[0]
+
+    return ipi.Problem(
+        dynamics,
+        lambda x, u, args: -width * x @ x - 0.1 * u[0] ** 2,
+        ipi.Box(np.full(cells, -1.0), 3.0),
+        ipi.Box([-np.inf], [np.inf]),
+    )

@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 
 import ipijax as ipi
 from ipijax.core import evaluation
+from ipijax.interfaces.source import Request
 from ipijax.problem.plant import trace_problem
-from ipijax.sources.base import Request
 
 from . import numpy_baseline
 from .measure import RESULTS, fastest, isolated, once, peak_megabytes, publish

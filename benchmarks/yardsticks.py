@@ -31,7 +31,7 @@ def simulate(
                 jnp.exp(-plant.discount_rate * (span[0] + t)) * plant.reward(x, u),
             )
 
-        return (march(field, y, span[1] - span[0], 8, False)[-1],) * 2
+        return (march(field, y, span[1] - span[0], 8, "rk4")[-1],) * 2
 
     def path(x: Any) -> tuple[Any, ...]:
         y = jax.lax.scan(interval, jnp.append(x, 0.0), np.c_[times[:-1], times[1:]])[1]

@@ -1,28 +1,41 @@
 """Optimal feedback control in continuous time, by Lee and Sutton's integral policy iterations."""
 
-from . import paper, plot, systems
-from .baselines import LQR, lqr, regret
-from .bases import Basis, Features, Gaussians, Grid, Network, Polynomials, Splines
-from .compare import compare
-from .files import pickling as _pickling
-from .files.export import export_policy
-from .files.read_log import read_log
-from .files.store import load, save
-from .methods import IAPI, ICPI, IEPI, IPI, IQPI, Method
-from .problem.box import Box
-from .problem.penalties import QuadraticPenalty, SaturatingPenalty
-from .problem.problem import Problem
-from .problem.structure import ControlAffine, Decomposed, Separable
-from .rollout import Rollout, rollout
-from .sensitivity import sensitivity
-from .sensitivity_table import Sensitivity
-from .solution import Evaluation, Solution
-from .solve import evaluate, solve
-from .sweep import sweep
-from .systems import lqr_problem
-from .verdict.result import Code, SolveError
-from .windows.behaviour import Held, Probing
-from .windows.episode import Episode
+from ipijax import paper, plot, systems
+from ipijax.api.baselines import LQR, lqr, regret
+from ipijax.api.compare import compare
+from ipijax.api.rollout import Rollout, rollout
+from ipijax.api.sensitivity import sensitivity
+from ipijax.api.sensitivity_table import Sensitivity
+from ipijax.api.solution import Evaluation, Solution
+from ipijax.api.solve import evaluate, solve
+from ipijax.api.sweep import sweep
+from ipijax.critics import (
+    Basis,
+    Critic,
+    Features,
+    Gaussians,
+    Grid,
+    Network,
+    Polynomials,
+    Quadratic,
+    Splines,
+)
+from ipijax.critics.rows import Rows
+from ipijax.files import pickling as _pickling
+from ipijax.files.export import export_policy
+from ipijax.files.store import load, save
+from ipijax.flow.behaviour import Held, Probing
+from ipijax.flow.window import Window
+from ipijax.interfaces.method import OffPolicy
+from ipijax.methods import IAPI, ICPI, IEPI, IPI, IQPI, Method
+from ipijax.problem.box import Box
+from ipijax.problem.episode import Episode
+from ipijax.problem.penalties import QuadraticPenalty, SaturatingPenalty
+from ipijax.problem.problem import Problem
+from ipijax.problem.structure import ControlAffine, Decomposed, Separable
+from ipijax.readers.read_log import read_log
+from ipijax.systems import lqr_problem
+from ipijax.verdict.result import Code, SolveError
 
 _pickling.register()
 
@@ -37,6 +50,7 @@ __all__ = [
     "Box",
     "Code",
     "ControlAffine",
+    "Critic",
     "Decomposed",
     "Episode",
     "Evaluation",
@@ -46,17 +60,21 @@ __all__ = [
     "Held",
     "Method",
     "Network",
+    "OffPolicy",
     "Polynomials",
     "Probing",
     "Problem",
+    "Quadratic",
     "QuadraticPenalty",
     "Rollout",
+    "Rows",
     "SaturatingPenalty",
     "Sensitivity",
     "Separable",
     "Solution",
     "SolveError",
     "Splines",
+    "Window",
     "compare",
     "evaluate",
     "export_policy",

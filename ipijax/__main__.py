@@ -6,7 +6,8 @@ from pathlib import Path
 
 import jax
 
-from . import paper, study
+from ipijax import paper
+from ipijax.api import study
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from .bases import Gaussians
-from .methods import IAPI, ICPI, IEPI, IPI, IQPI, Method
+from ipijax.critics import Gaussians
+from ipijax.methods import IAPI, ICPI, IEPI, IPI, IQPI, Method
 
 NAMES = ("ipi", "iapi", "iqpi", "iepi", "icpi")
 

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .figures import subplots
-from .rollout import Rollout
-from .solution import Answer, Solution
+from ipijax.api.figures import subplots
+from ipijax.api.rollout import Rollout
+from ipijax.api.solution import Answer, Solution
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -12,7 +12,7 @@ from benchmarks import recordings
 from benchmarks.recordings import CHAIN, best_gain, chain, excess_cost, gain_of, regulator
 from ipijax.logs import sized
 from ipijax.logs.delay import find_delay
-from ipijax.logs.scales import sensor_noise
+from ipijax.logs.scales import Scales, sensor_noise
 from ipijax.logs.sliding import slide
 from ipijax.logs.steps import read_steps
 
@@ -153,7 +153,8 @@ def test_a_delay_is_found_on_a_nonlinear_plant_and_only_where_there_is_one():
     box, logs = ipi.systems.pendulum().states, recordings.pendulum(0, 0.01)
     for rows in (0, 4):
         shifted = [ipi.Episode(log.t[4:], log.x[:-4], log.u[rows:][:97]) for log in logs]
-        assert find_delay(read_steps(shifted, box, 1), box).time == pytest.approx(0.01 * rows)
+        steps = read_steps(shifted, box, 1)
+        assert find_delay(steps, box, Scales.of(steps, box)).time == pytest.approx(0.01 * rows)
 
 
 def test_dithered_feedback_succeeds_only_with_a_good_gain():

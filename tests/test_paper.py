@@ -12,8 +12,8 @@ import ipijax as ipi
 from benchmarks import numpy_baseline
 from ipijax import study
 from ipijax.__main__ import main
-from ipijax.arrays import Points
-from ipijax.fitters.rows import Rows
+from ipijax.critics.rows import Rows
+from ipijax.tracing.arrays import Points
 
 from . import truth
 

@@ -8,11 +8,11 @@ import pytest
 from scipy import integrate, optimize
 
 import ipijax as ipi
-from ipijax.arrays import chunked_map
-from ipijax.flow.solvers import Tsitouras, march
-from ipijax.improvement.maximiser import Maximiser
-from ipijax.linalg import inverse
-from ipijax.problem.expression import Expression
+from ipijax.critics.improvement.maximiser import Maximiser
+from ipijax.flow.solvers import march
+from ipijax.tracing.arrays import chunked_map
+from ipijax.tracing.expression import Expression
+from ipijax.tracing.linalg import inverse
 
 from . import truth
 
@@ -78,21 +78,12 @@ def test_the_saturating_penalty_is_the_integral_31():
     np.testing.assert_allclose(jax.grad(lambda u: penalty(u))(penalty.best(slope)), slope)
 
 
-@pytest.mark.parametrize(("stiff", "order"), [(False, 4), (True, 3)])
-def test_solvers_have_their_order(stiff, order):
+@pytest.mark.parametrize(("solver", "order"), [("rk4", 4), ("rodas3", 3), (diffrax.Kvaerno3(), 3)])
+def test_solvers_have_their_order(solver, order):
     ends = [
-        march(lambda t, y: -t * y**2, jnp.ones(1), 2.0, steps, stiff)[-1, 0] for steps in (40, 80)
+        march(lambda t, y: -t * y**2, jnp.ones(1), 2.0, steps, solver)[-1, 0] for steps in (40, 80)
     ]
     assert np.log2((ends[0] - 1 / 3) / (ends[1] - 1 / 3)) == pytest.approx(order, abs=0.3)
-
-
-def test_the_fifth_order_step_is_that_of_diffrax():
-    term, start = diffrax.ODETerm(lambda t, y, _: -t * y**2 + y[::-1]), jnp.array([1.0, 2.0])
-    theirs = diffrax.Tsit5()
-    memory = theirs.init(term, 0.2, 0.5, start, None)
-    true = theirs.step(term, 0.2, 0.5, start, None, memory, True)[:2]
-    found = Tsitouras().step(term, 0.2, 0.5, start, None, None, False)[:2]
-    np.testing.assert_allclose(found, true, atol=1e-13)
 
 
 def test_chunks_change_nothing():

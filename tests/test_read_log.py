@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from ipijax.files import log_table
-from ipijax.files.read_log import MAX_BYTES, read_log
-from ipijax.windows.episode import Episode
+from ipijax.problem.episode import Episode
+from ipijax.readers import log_table
+from ipijax.readers.read_log import MAX_BYTES, read_log
 
 NAN = np.nan
 COLUMNS: dict[str, Any] = {"time": "t", "states": ["x"], "actions": ["u"]}

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ipijax as ipi
-from ipijax.guard import guarded
+from ipijax.tracing.guard import guarded
 
 from . import truth
 

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.linalg import solve_continuous_are
 
 import ipijax as ipi
-from ipijax import compiler
+from ipijax.tracing import compiler
 
 
 def jit(function):

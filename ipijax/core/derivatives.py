@@ -6,10 +6,14 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import optimistix as optx
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-_MOST_TERMS = 200
+# Terms below the first share of the right side are lost in the rounding of an ill-conditioned fit.
+# If the last is above the second, the series does not converge.
+_NEGLIGIBLE, _DOUBTFUL = 1e-8, 1e-3
+_MOST_TERMS = 60
 
 
 def implicit(advance: Callable[[Any], Any], point: Any, settled: Array) -> Any:
@@ -27,19 +31,18 @@ def implicit(advance: Callable[[Any], Any], point: Any, settled: Array) -> Any:
 
     def series(operator: Callable[[Array], Array], right: Array) -> Array:
         right = jnp.where(settled, right, 0)
-        size = jnp.linalg.norm(right)
+        size = jnp.linalg.norm(right) + 1e-300
 
-        def add_term(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            term = right - operator(state[0])
-            return state[0] + term, jnp.linalg.norm(term), state[2] + 1
+        def one_more_term(so_far: Array, _: None) -> Array:
+            return so_far + right / size - operator(so_far)
 
-        def unfinished(state: tuple[Array, Array, Array]) -> Array:
-            # Rounding in an ill-conditioned fit sets a floor, so ask for less as terms go by.
-            wanted = 1e-10 * 10 ** jnp.minimum(state[2] / 5, 5)
-            return (state[1] > wanted * size) & (state[2] < _MOST_TERMS)
-
-        total, last, _ = jax.lax.while_loop(unfinished, add_term, (right, size, jnp.array(0)))
-        return jnp.where(last <= 1e-3 * size, total, jnp.nan)
+        iteration = optx.FixedPointIteration(0.0, _NEGLIGIBLE, optx.two_norm)
+        found = optx.fixed_point(
+            one_more_term, iteration, right / size, max_steps=_MOST_TERMS, throw=False
+        )
+        return jnp.where(
+            found.state.relative_error * _NEGLIGIBLE < _DOUBTFUL, size * found.value, jnp.nan
+        )
 
     root = jax.lax.custom_root(
         lambda w: w - ravel_pytree(advance(unravel(w)))[0],

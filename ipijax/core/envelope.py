@@ -18,11 +18,12 @@ import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
-from ..flow.field import held_step
-from ..flow.optimiser import KINK, Planner, Progress, Trajectory, growing_steps
-from ..problem.expression import Expression, Formula
-from ..problem.goal import Units
-from ..problem.plant import Plant
+from ipijax.flow.field import held_step
+from ipijax.flow.optimiser import KINK, Planner, Progress, Trajectory, growing_steps
+from ipijax.problem.goal import Units
+from ipijax.problem.plant import Plant
+from ipijax.tracing.arrays import at_limits
+from ipijax.tracing.expression import Expression, Formula
 
 _STEPS = growing_steps(512)
 # The last steps answer to the critic's errors at the horizon, and are left out.
@@ -91,8 +92,7 @@ class Extremal(NamedTuple):
         rate, low, high = plant.discount_rate, plant.actions.low, plant.actions.high
 
         def term(h: Array, u: Array, x: Array, end: Array, value: Array, costate: Array) -> Array:
-            # An action at its limit is the limit itself, and so has the limit's derivative.
-            u = jnp.where(u <= low, low, jnp.where(u >= high, high, u))
+            u = at_limits(u, low, high)
             reached, earned = held_step(plant, x, u, h, stiff)
             return earned + jnp.exp(-rate * h) * (value + costate @ (reached - end))
 

@@ -3,15 +3,19 @@
 import dataclasses
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..compiler import compiled
-from ..fitters.rows import Equations, Rows
-from ..methods.base import Method, Policy
-from ..problem.plant import Plant
-from ..sources.base import Request
+from ipijax.critics.boundary import Boundary
+from ipijax.critics.rows import Rows
+from ipijax.interfaces.fitter import Equations
+from ipijax.interfaces.method import Method
+from ipijax.interfaces.source import Request
+from ipijax.problem.plant import Plant
+from ipijax.tracing.compiler import compiled
+from ipijax.tracing.types import (
+    Policy,
+)
 
 
 def equations(plant: Plant, method: Method, policy: Policy, rows: Rows) -> Equations:
@@ -23,33 +27,22 @@ def equations(plant: Plant, method: Method, policy: Policy, rows: Rows) -> Equat
 
 @compiled
 def fit_critic(plant: Plant, method: Method, policy: Policy, prepared: Any, guess: Any) -> Any:
-    """The critic of a policy, to be reported: without viscosity or inertia."""
-    method, request = stretched(method), Request(policy, guess, jnp.array(0), jnp.array(True))
+    """The critic of a policy, to be reported: without viscosity or continuation."""
+    method, request = for_report(method), Request(policy, guess, jnp.array(0), jnp.array(True))
     rows = method.plan.source.supply(plant, method, prepared, request).rows
     asked = equations(plant, method, policy, rows)
     return method.plan.fitter.fit(method.basis, asked, guess, jnp.zeros(()))
 
 
-def stretched(method: Method) -> Method:
+def for_report(method: Method) -> Method:
     """The method with the windows from which its fitter reports a value."""
-    return dataclasses.replace(method, window=method.plan.fitter.stretch * method.window)
+    return dataclasses.replace(method, window=method.plan.fitter.reported_window * method.window)
 
 
 def _boundary(plant: Plant, method: Method, windows: int) -> Rows:
-    """Without a discount the value is zero at the goal, and stationary in state and action."""
-    plan, n, m = method.plan, plant.states.size, plant.actions.size
-    goal, undiscounted = plan.goal, plant.discount_rate == 0
-    level = method.readout(goal.action, goal.action)
-    in_action = jax.jacfwd(method.readout)(goal.action, goal.action).T * plan.usual.radius[:, None]
-    # The slope in the state is a central difference, since a row differentiates output 0 alone.
-    offsets = 1e-4 * jnp.vstack([jnp.zeros(n), jnp.diag(plan.domain.radius), jnp.zeros((m, n))])
-    ahead = jnp.vstack([level, jnp.tile(level / 2e-4, (n, 1)), in_action])
-    behind = -ahead * np.repeat([0.0, 1.0, 0.0], [1, n, m])[:, None]
-    applies = undiscounted & jnp.append(True, jnp.full(n + m, goal.found))
+    plan = method.plan
+    radii = plan.domain.radius, plan.action_range.radius
+    rows = Boundary.at(plan.goal, plant).rows(method.readout, *radii)
     # Each of these rows outweighs all the windows together.
-    weight = jnp.where(applies, 10 * np.sqrt(windows) * method.window / method.time_scale, 0)
-    return Rows(
-        points=goal.state[None, None, :] + jnp.stack([offsets, -offsets], axis=1),
-        weights=weight[:, None, None] * jnp.stack([ahead, behind], axis=1),
-        target=jnp.zeros(1 + n + m),
-    )
+    weight = 10 * np.sqrt(windows) * method.window / method.time_scale
+    return dataclasses.replace(rows, weights=weight * rows.weights)

@@ -7,15 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import PyTree
 
-from ..checks import constant, is_transformed
-from ..compiler import compiled, compiled_with
-from ..methods.base import Method, Policy
-from ..methods.plan import Weights
-from ..problem.plant import Plant
-from .derivatives import implicit, tied_to
-from .evaluation import stretched
-from .rounds import State, finished, first_state, settled, step
+from ipijax.core.derivatives import implicit, tied_to
+from ipijax.core.evaluation import for_report
+from ipijax.core.rounds import Round, finished, first_state, step
+from ipijax.interfaces.method import Method
+from ipijax.interfaces.plan import Weights
+from ipijax.problem.plant import Plant
+from ipijax.tracing.checks import constant, is_transformed
+from ipijax.tracing.compiler import compiled, compiled_with
+from ipijax.tracing.types import (
+    Policy,
+)
 
 
 class Run(NamedTuple):
@@ -34,8 +38,8 @@ class Run(NamedTuple):
 
     weights: Weights
     critic: Any
-    evaluated: State
-    first: State
+    evaluated: Round
+    first: Round
     trail: Weights
     changes: Array
     rounds: Any
@@ -56,17 +60,15 @@ def iterate(
     returning true. Under a transform, a run to
     convergence records only its last round.
     """
-    scheduled = method.plan.fitter.scheduled
+    fitter = method.plan.fitter
     hurried = method if rounds else method.with_plan(fitter=method.plan.fitter.hurried())
     if not is_transformed((plant, method, initial)):
-        run, state = _on_host(plant, hurried, initial, rounds, report, frozen)
-        if rounds is not None or scheduled:
+        run, state, prepared = _on_host(plant, hurried, initial, rounds, report, frozen)
+        if rounds is not None or fitter.incremental:
             return run
-        state, method = state._replace(inertia=np.zeros(())), method.with_plan(start=None)
-        critic = _reported_critic(
-            plant, method, initial, method.plan.source.prepare(plant, method), state
-        )
-        return run._replace(critic=critic, evaluated=state, differentiable=settled(state))
+        state, method = state.plain(), method.with_plan(start=None)
+        critic = _reported_critic(plant, method, initial, prepared, state)
+        return run._replace(critic=critic, evaluated=state, differentiable=state.so_far.settled)
 
     if rounds is not None:
         run = _unrolled(plant, method, initial, rounds, frozen)
@@ -74,11 +76,11 @@ def iterate(
         fixed: tuple[Plant, Method, Policy] = constant((plant, hurried, initial))
         traced = is_transformed(fixed)
         state = _converged(*fixed, frozen) if traced else _on_host(*fixed, None, report, frozen)[1]
-        if not scheduled:
+        if fitter.differentiable:
             return _at_rest(plant, method, initial, state)
-        last = jax.tree.map(lambda leaf: leaf[None], (state.weights, state.change))
+        last = jax.tree.map(lambda leaf: leaf[None], (state.weights, state.so_far.change))
         run = _as_it_stands(method, state, state, state, *last)
-    return run._replace(weights=tied_to(plant, run.weights)) if scheduled else run
+    return run if fitter.differentiable else run._replace(weights=tied_to(plant, run.weights))
 
 
 def _on_host(
@@ -88,42 +90,44 @@ def _on_host(
     rounds: int | None,
     report: Callable[[], Any],
     frozen: bool,
-) -> tuple[Run, State]:
-    """The rounds as they stand, and the last state."""
+) -> tuple[Run, Round, PyTree]:
+    """The rounds as they stand, the last state, and what the source prepared."""
     first = state = before = first_state(plant, method, rounds is not None, frozen)
     viscosity, budget = np.array(method.plan.fitter.viscosity), method
     plant, method, initial = jax.device_put((plant, method.with_plan(start=None), initial))
     prepared = method.plan.source.prepare(plant, method)
     trail = []
-    while not (finished(budget, state) if rounds is None else state.rounds == rounds):
+    while not (finished(budget, state) if rounds is None else state.so_far.rounds == rounds):
         before, state = state, _to_host(step(plant, method, initial, prepared, state, viscosity))
-        trail.append((state.weights, state.change))
+        trail.append((state.weights, state.so_far.change))
         if report() and rounds is None:
             break
     stacked, changes = jax.tree.map(lambda *leaves: np.stack(leaves), *trail)
-    return _as_it_stands(method, first, before, state, stacked, changes), state
+    return _as_it_stands(method, first, before, state, stacked, changes), state, prepared
 
 
 def _reported_critic(
-    plant: Plant, method: Method, initial: Policy, prepared: Any, state: State
+    plant: Plant, method: Method, initial: Policy, prepared: Any, state: Round
 ) -> Any:
     """The critic of the final policy, by the round that is compiled already."""
-    return step(plant, stretched(method), initial, prepared, state, np.zeros(())).weights.critic
+    return step(plant, for_report(method), initial, prepared, state, np.zeros(())).weights.critic
 
 
 def _as_it_stands(
-    method: Method, first: State, before: State, state: State, trail: Weights, changes: Array
+    method: Method, first: Round, before: Round, state: Round, trail: Weights, changes: Array
 ) -> Run:
     """The last round's critic, and the policy improved from it."""
     weights = jax.tree.map(lambda leaf: leaf.astype(float), state.weights)
-    differentiable = np.array(not method.plan.fitter.scheduled)
-    return Run(weights, weights.critic, before, first, trail, changes, state.rounds, differentiable)
+    differentiable = np.array(method.plan.fitter.differentiable)
+    return Run(
+        weights, weights.critic, before, first, trail, changes, state.so_far.rounds, differentiable
+    )
 
 
-def _to_host(state: State) -> State:
+def _to_host(state: Round) -> Round:
     """Fetch the few numbers that decide whether to go on."""
-    scalars = jax.device_get(state._replace(weights=None, progress=None, values=None))  # type: ignore[arg-type]
-    return scalars._replace(weights=state.weights, progress=state.progress, values=state.values)
+    fresh, frozen, so_far = jax.device_get((state.fresh, state.frozen, state.so_far))
+    return state._replace(fresh=fresh, frozen=frozen, so_far=so_far)
 
 
 @compiled_with("rounds", "frozen")
@@ -132,16 +136,16 @@ def _unrolled(plant: Plant, method: Method, initial: Policy, rounds: int, frozen
     advance = _round(plant, method, initial, method.plan.source.prepare(plant, method))
     first = jax.tree.map(jnp.asarray, first_state(plant, method, True, frozen))
 
-    def record(pair: tuple[State, State], _: None) -> tuple[tuple[State, State], Any]:
+    def record(pair: tuple[Round, Round], _: None) -> tuple[tuple[Round, Round], Any]:
         state = advance(pair[1])
-        return (pair[1], state), (state.weights, state.change)
+        return (pair[1], state), (state.weights, state.so_far.change)
 
     (before, state), (trail, changes) = jax.lax.scan(record, (first, first), length=rounds)
     return _as_it_stands(method, first, before, state, trail, changes)
 
 
 @compiled_with("frozen")
-def _converged(plant: Plant, method: Method, initial: Policy, frozen: bool) -> State:
+def _converged(plant: Plant, method: Method, initial: Policy, frozen: bool) -> Round:
     """The state at which more rounds would not help. It has no derivatives."""
     return jax.lax.while_loop(
         lambda state: ~finished(method, state),
@@ -152,17 +156,17 @@ def _converged(plant: Plant, method: Method, initial: Policy, frozen: bool) -> S
 
 def _round(
     plant: Plant, method: Method, initial: Policy, prepared: Any
-) -> Callable[[State], State]:
+) -> Callable[[Round], Round]:
     viscosity = jnp.array(method.plan.fitter.viscosity, float)
     return lambda state: step(plant, method, initial, prepared, state, viscosity)
 
 
 @compiled
-def _at_rest(plant: Plant, method: Method, initial: Policy, state: State) -> Run:
+def _at_rest(plant: Plant, method: Method, initial: Policy, state: Round) -> Run:
     """A converged state, with the derivatives of a fixed point."""
     prepared = method.plan.source.prepare(plant, method)
     advance = _round(plant, method, initial, prepared)
-    at_rest, state = settled(state), state._replace(inertia=jnp.zeros(()), fresh=jnp.array(False))
+    at_rest, state = state.so_far.settled, state.plain()._replace(fresh=jnp.array(False))
 
     def once_more(weights: Weights) -> Weights:
         return advance(state._replace(weights=weights)).weights
@@ -170,6 +174,6 @@ def _at_rest(plant: Plant, method: Method, initial: Policy, state: State) -> Run
     state = state._replace(weights=implicit(once_more, state.weights, at_rest))
     critic = _reported_critic(plant, method, initial, prepared, state)
     trail, changes = jax.tree.map(
-        lambda leaf: leaf[None], (state.weights._replace(critic=critic), state.change)
+        lambda leaf: leaf[None], (state.weights._replace(critic=critic), state.so_far.change)
     )
-    return Run(state.weights, critic, state, state, trail, changes, state.rounds, at_rest)
+    return Run(state.weights, critic, state, state, trail, changes, state.so_far.rounds, at_rest)

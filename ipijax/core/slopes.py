@@ -16,14 +16,16 @@ import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
-from ..flow.field import closed_loop_rates, held_step
-from ..flow.solvers import march
-from ..methods.base import Policy
-from ..problem.goal import Units
-from ..problem.plant import Plant
-from .derivatives import differentiable_if, tied_to
-from .envelope import Extremal, extremal
-from .values import Value
+from ipijax.core.derivatives import differentiable_if, tied_to
+from ipijax.core.envelope import Extremal, extremal
+from ipijax.flow.field import closed_loop_rates, held_step
+from ipijax.flow.solvers import march
+from ipijax.problem.goal import Units
+from ipijax.problem.plant import Plant
+from ipijax.tracing.types import (
+    Policy,
+    Value,
+)
 
 # Steps come in blocks, of which only those needed are run, and each is recomputed in reverse mode.
 _BLOCK, _MOST_BLOCKS, _LEAST_BLOCKS = 128, 128, 4
@@ -91,7 +93,7 @@ class Loop(eqx.Module):
             def field(t: Array, y: Array) -> Array:
                 return jnp.append(*closed_loop_rates(plant, self.policy, begin + t, y[:-1]))
 
-            return march(field, y, _BLOCK * h, _BLOCK, self.stiff)[-1]
+            return march(field, y, _BLOCK * h, _BLOCK, "rodas3" if self.stiff else "rk4")[-1]
 
         fastest = 0.0 if self.stiff or self.switching else stop_gradient(self)._fastest_at_rest()
         end, elapsed = self._in_blocks(block, jnp.append(x, 0.0), 2 * fastest)

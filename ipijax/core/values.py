@@ -1,6 +1,5 @@
 """The value that users get: a critic, perhaps after a look along the closed loop."""
 
-from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -9,13 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
-from ..flow.field import held_step
-from ..methods.base import Policy
-from ..methods.plan import Horizon
-from ..problem.box import Box
-from ..problem.plant import Plant
-
-Value = Callable[[Array], Array]
+from ipijax.flow.field import held_step
+from ipijax.interfaces.plan import Horizon
+from ipijax.problem.box import Box
+from ipijax.problem.plant import Plant
+from ipijax.tracing.types import Flag, Policy, Scalar, State, Value
 
 # A state this many half-widths beyond a region counts as on its face.
 _ON_THE_FACE = 1e-3
@@ -27,9 +24,12 @@ class Confined(eqx.Module):
     value: Value
     region: Box
 
-    def __call__(self, x: Array) -> Array:
-        beyond = jnp.abs(x - self.region.nearest(x)) > _ON_THE_FACE * self.region.radius
-        return self.value(x) * jnp.where(beyond.any(), jnp.nan, 1.0)
+    def __call__(self, x: State) -> Scalar:
+        return self.value(x) * jnp.where(is_beyond(self.region, x), jnp.nan, 1.0)
+
+
+def is_beyond(region: Box, x: State) -> Flag:
+    return jnp.any(jnp.abs(x - region.nearest(x)) > _ON_THE_FACE * region.radius)
 
 
 class LookingAhead(eqx.Module):

@@ -1,1 +1,1 @@
-"""Reading logs, saving solutions and exporting controllers."""
+"""Saving solutions and exporting controllers."""

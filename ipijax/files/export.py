@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ipijax.checks import require_x64
 from ipijax.files.atomic import write_atomically
 from ipijax.files.capture import capture, domain_of, require_success
 from ipijax.files.to_c import to_c
 from ipijax.files.to_numpy import to_numpy
+from ipijax.tracing.checks import require_x64
 
 _WRITERS = {".py": to_numpy, ".c": to_c}
 

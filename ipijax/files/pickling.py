@@ -13,7 +13,7 @@ from ipijax.files.graph import Unsupported
 from ipijax.files.interpreter import Interpreter
 from ipijax.files.lowering import lower
 from ipijax.files.program import Program
-from ipijax.problem.expression import Formula
+from ipijax.tracing.expression import Formula
 
 _POSITIONS = ((0,), (1,), (0, 1))
 

@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ipijax.checks import require_x64
 from ipijax.files import container
 from ipijax.files.atomic import write_atomically
 from ipijax.files.capture import capture, domain_of, require_success
 from ipijax.files.container import integers
 from ipijax.files.interpreter import Interpreter
 from ipijax.files.program import Block, Loop, Program, Step, validate
-from ipijax.function import StateFunction
+from ipijax.tracing.checks import require_x64
+from ipijax.tracing.function import StateFunction
 
 # Figures that a file need not hold.
 _OPTIONAL = ("regret", "tolerance")

@@ -7,14 +7,19 @@ from typing import Any, ClassVar, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import lineax as lx
 import numpy as np
+import optimistix as optx
 from jax import Array
-from jax.scipy.sparse.linalg import bicgstab
 
-from ..bases import Splines
-from ..compiler import total
-from ..linalg import ridged_solve
-from .rows import Equations, Fitter, Rows
+from ipijax.critics import Splines
+from ipijax.critics.rows import Rows
+from ipijax.interfaces.fitter import Equations, Fitter, Scheduled
+from ipijax.tracing.compiler import total
+from ipijax.tracing.linalg import ridged_solve
+from ipijax.tracing.types import (
+    Count,
+)
 
 _LONGEST = 0.4
 
@@ -34,7 +39,7 @@ class Collocation(Fitter):
 
     viscosity: ClassVar[float] = 0.5
     # Each interpolation blurs the value and, far more, its derivatives; long windows take fewer.
-    stretch: ClassVar[int] = 3
+    reported_window: ClassVar[int] = 3
 
     def memory(self, basis: Splines, unknowns: int) -> float:
         return 8.0 * (unknowns * (4 ** (basis.domain.size + 1) + 32) + 6 * max(basis.shape) ** 2)
@@ -49,7 +54,7 @@ class Collocation(Fitter):
 
     def fit(self, basis: Splines, equations: Equations, previous: Any, viscosity: Array) -> Array:
         rows, boundary = equations.bellman, equations.boundary
-        known = jax.vmap(basis.combine, (None, 0))(previous, rows.points[:, 0])
+        known = jax.vmap(basis.apply, (None, 0))(previous, rows.points[:, 0])
         start = jax.lax.stop_gradient(known[:, 0])
         blank = rows.weights[:, 0, 0] == 0  # Such a knot keeps its value.
         here, there = jnp.where(blank, 1, rows.weights[:, 0, 0]), rows.weights[:, 1, 0]
@@ -78,7 +83,7 @@ class Collocation(Fitter):
         return (weights - ridged_solve(slopes @ slopes.T, slopes @ weights) @ slopes)[:, None]
 
 
-class MonotoneCollocation(Collocation):
+class MonotoneCollocation(Scheduled, Collocation):
     """Collocation for policies that switch, on which the plain iteration can wander.
 
     The spline only averages, and each knot keeps its earlier window unless the new one backs up a
@@ -86,27 +91,26 @@ class MonotoneCollocation(Collocation):
     rise. The price is the bias of full viscosity.
     """
 
+    rounds: Count = eqx.field(default_factory=lambda: np.array(40))
+
     viscosity: ClassVar[float] = 1.0
-    scheduled: ClassVar[bool] = True
     switching: ClassVar[bool] = True
-    rounds: ClassVar[int] = 40
 
     def long_window(self, basis: Splines) -> float:
         # A switch is placed to within one step, so the windows shrink with the cells.
         return min(_LONGEST, 8 * basis.domain.size / max(basis.shape))
 
-    def begin(self, basis: Splines, critic: Any, states: Array) -> tuple[Any, Rows]:
+    def init(self, basis: Splines, critic: Any, states: Array) -> tuple[Any, Rows]:
         points = jnp.stack([states, states], axis=1)
         return critic, Rows(points, jnp.zeros((len(states), 2, 1)), jnp.full(len(states), -jnp.inf))
 
-    def advance(
+    def step(
         self, basis: Splines, equations: Equations, previous: Any, viscosity: Array, progress: Rows
     ) -> tuple[Array, Rows]:
         def backed_up(row: Rows) -> Array:
             return (
                 row.target
-                - row.weights[1, 0]
-                * basis.combine(previous, basis.domain.nearest(row.points[1]))[0]
+                - row.weights[1, 0] * basis.apply(previous, basis.domain.nearest(row.points[1]))[0]
             )
 
         def better(new: Rows, old: Rows) -> Rows:
@@ -123,6 +127,8 @@ class MonotoneCollocation(Collocation):
 def _solve(tolerance: Array, operator: Any, right: Array) -> Array:
     """NaN where the system could not be solved."""
     size = jnp.linalg.norm(right) + 1e-300
-    solution = bicgstab(operator, right / size, tol=tolerance, maxiter=1500)[0]
+    system = lx.FunctionLinearOperator(operator, jax.ShapeDtypeStruct(right.shape, right.dtype))
+    method = lx.BiCGStab(0.0, tolerance, optx.two_norm, max_steps=1500)
+    solution = lx.linear_solve(system, right / size, method, throw=False).value
     miss = jnp.linalg.norm(operator(solution) - right / size)
     return jnp.where(miss < 1e-3 + 2 * tolerance, size * solution, jnp.nan)

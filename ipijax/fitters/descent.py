@@ -1,6 +1,6 @@
-"""Fitting a network by gradient descent, on windows that follow the closed loop."""
+"""Fitting a critic by gradient descent, on windows that follow the closed loop."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +8,10 @@ import numpy as np
 import optax
 from jax import Array
 
-from ..bases import Network
-from .rows import Equations, Fitter, Rows
-from .soap import descend, scheduled_rate, soap_state
+from ipijax.critics import Critic
+from ipijax.critics.rows import Rows
+from ipijax.fitters.soap import descend, scheduled_rate, soap_state
+from ipijax.interfaces.fitter import Equations, Scheduled
 
 #: The default length of the schedule.
 ROUNDS = 1100
@@ -31,7 +32,7 @@ class _Progress(NamedTuple):
     rounds: Any
 
 
-class Descent(Fitter):
+class Descent(Scheduled):
     """Each round takes gradient steps with the critic frozen at the windows' ends.
 
     A round so carries the value back by one window only, and the policy improves after each: the
@@ -47,31 +48,26 @@ class Descent(Fitter):
     rate: Any
     rounds: Any
 
-    scheduled: ClassVar[bool] = True
-
-    def memory(self, basis: Network, unknowns: int) -> float:
+    def memory(self, basis: Critic, unknowns: int) -> float:
         return 8.0 * basis.count * (int(self.rounds) + 10)
 
-    def long_window(self, basis: Network) -> float:
+    def long_window(self, basis: Critic) -> float:
         return 0.8
 
-    def begin(self, basis: Network, critic: Any, states: Array) -> tuple[Any, _Progress]:
+    def init(self, basis: Critic, critic: Any, states: Array) -> tuple[Any, _Progress]:
         critic = jax.tree.map(lambda leaf: leaf.astype(np.float32), critic)
         return critic, _Progress(
-            states, soap_state(critic), jax.random.PRNGKey(basis.seed), np.array(0)
+            states, soap_state(critic), jax.random.PRNGKey(basis.training[1]), np.array(0)
         )
 
     def starts(self, progress: _Progress) -> Array:
         return progress.states
 
-    def resumed(self, basis: Network) -> "Descent":
-        return Descent(np.array(5e-4), np.array(max((basis.rounds or ROUNDS) // 4, 1)))
+    def resumed(self, basis: Critic) -> Self:
+        return type(self)(np.array(5e-4), np.array(max((basis.training[0] or ROUNDS) // 4, 1)))
 
-    def fit(self, basis: Network, equations: Equations, previous: Any, viscosity: Array) -> Any:
-        raise TypeError("A Network is fitted over many rounds, not in one.")
-
-    def advance(
-        self, basis: Network, equations: Equations, previous: Any, viscosity: Array, progress: Any
+    def step(
+        self, basis: Critic, equations: Equations, previous: Any, viscosity: Array, progress: Any
     ) -> tuple[Any, _Progress]:
         rows, constraints, previous = jax.lax.stop_gradient((*equations[:2], previous))
         key, *keys = jax.random.split(progress.key, 5)
@@ -85,7 +81,7 @@ class Descent(Fitter):
             part(slice(-1, None), rows.target)
         )
         sizes = jnp.full(len(frozen), basis.scale)
-        if basis.pin is not None:  # Misses count for more near the goal, where the value is flat.
+        if basis.peak is not None:  # Misses count for more near the goal, where the value is flat.
             sizes = jnp.sqrt(basis.scale * jnp.abs(frozen + basis.level)) + _FLOOR * basis.scale
         groups = [(part(slice(-1), -frozen), sizes)]
         groups += [(g.batch, jnp.full(len(g.target), basis.scale)) for g in constraints]

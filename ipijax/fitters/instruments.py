@@ -19,10 +19,11 @@ import numpy as np
 from jax import Array
 from jax.scipy.linalg import lu_factor, lu_solve
 
-from ..arrays import chunked_map
-from ..bases import Basis
-from ..linalg import ridged_solve
-from .rows import Equations, Fitter, Rows
+from ipijax.critics import Basis
+from ipijax.critics.rows import Rows
+from ipijax.interfaces.fitter import Equations, Fitter
+from ipijax.tracing.arrays import chunked_map
+from ipijax.tracing.linalg import ridged_solve
 
 _SHIFT = 1e-13
 

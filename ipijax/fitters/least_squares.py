@@ -11,12 +11,13 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from ..arrays import chunked_map, in_chunks
-from ..bases import Basis
-from ..compiler import total
-from ..devices import gathered, spread
-from ..linalg import back_substitute, cholesky, cholesky_solve, inverse, triangle
-from .rows import Equations, Fitter, Rows
+from ipijax.critics import Basis
+from ipijax.critics.rows import Rows
+from ipijax.interfaces.fitter import Equations, Fitter
+from ipijax.tracing.arrays import chunked_map, in_chunks
+from ipijax.tracing.compiler import total
+from ipijax.tracing.devices import gathered, spread
+from ipijax.tracing.linalg import back_substitute, cholesky, cholesky_solve, inverse, triangle
 
 # A Gram matrix resolves no ridge below this; smaller ones need QR, which suits few unknowns.
 _LEAST_GRAM_RIDGE = 1e-14
@@ -39,7 +40,7 @@ class LeastSquares(Fitter):
     def fit(self, basis: Basis, equations: Equations, previous: Any, viscosity: Array) -> Array:
         return self._solve(basis, equations, previous, refine=True)
 
-    def advance(
+    def step(
         self, basis: Basis, equations: Equations, previous: Any, viscosity: Array, progress: Any
     ) -> tuple[Array, Any]:
         # A round can live with the rounding of the Gram matrix, unless that raised its ridge.

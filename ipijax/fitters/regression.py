@@ -5,7 +5,7 @@ the slope, and a costate tells n times as much as a value does.
 """
 
 import dataclasses
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -13,10 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..bases import Network
-from ..checks import is_traced
-from .rows import Equations, Fitter, Guidance
-from .soap import descend, scheduled_rate, soap_state
+from ipijax.critics import Critic, Network
+from ipijax.fitters.soap import descend, scheduled_rate, soap_state
+from ipijax.interfaces.fitter import Convergence, Equations, Guidance, Scheduled
+from ipijax.tracing.checks import is_traced
+from ipijax.tracing.types import (
+    Count,
+    Flag,
+)
 
 #: Windows that go more half-widths than this from the box's centre are not learned.
 FARTHEST = 4.0
@@ -56,7 +60,7 @@ class _Progress(NamedTuple):
     clock: Any
 
 
-class Regression(Fitter):
+class Regression(Scheduled):
     """Gradient steps on the windows of the last few rounds, and the choice of the next starts.
 
     Attributes:
@@ -69,17 +73,15 @@ class Regression(Fitter):
     rounds: Any
     rows: tuple[int, int] = eqx.field(static=True)
 
-    scheduled: ClassVar[bool] = True
-
     def memory(self, basis: Network, unknowns: int) -> float:
         n = basis.domain.size
         return 4.0 * basis.count * (int(self.rounds) + 20) + 64.0 * self.rows[0] * (n + 2) * (
             self.rows[1] + 2
         )
 
-    def begin(self, basis: Network, critic: Any, states: Array) -> tuple[Any, _Progress]:
+    def init(self, basis: Network, critic: Any, states: Array) -> tuple[Any, _Progress]:
         critic = jax.tree.map(lambda leaf: leaf.astype(np.float32), critic)
-        (count, m), n = self.rows, basis.domain.size
+        (count, m), (n,) = self.rows, jax.eval_shape(lambda x: basis.embed(x), states[0]).shape
         blank: Any = (
             np.zeros((_REMEMBERED, count, *s), np.float32) for s in [(n,), (), (n,), (n, m), ()]
         )
@@ -90,7 +92,9 @@ class Regression(Fitter):
     def starts(self, progress: _Progress) -> Array:
         return progress.starts
 
-    def finished(self, progress: _Progress, rounds: Array) -> Array:
+    def terminate(
+        self, basis: Critic, progress: _Progress, so_far: Convergence, most: Count
+    ) -> Flag:
         return (
             progress.clock if is_traced(progress) else np.asarray(progress.clock)
         ) >= self.rounds
@@ -102,10 +106,7 @@ class Regression(Fitter):
     def resumed(self, basis: Network) -> Self:
         return dataclasses.replace(self, rate=np.array(2e-3), rounds=np.array(50))
 
-    def fit(self, basis: Network, equations: Equations, previous: Any, viscosity: Array) -> Any:
-        raise TypeError("A Network is fitted over many rounds, not in one.")
-
-    def advance(
+    def step(
         self, basis: Network, equations: Equations, previous: Any, viscosity: Array, progress: Any
     ) -> tuple[Any, _Progress]:
         rows, guidance, previous = jax.lax.stop_gradient(
@@ -142,11 +143,12 @@ class Regression(Fitter):
 def _samples(basis: Network, states: Array, values: Array, guidance: Guidance) -> _Samples:
     """In units of the network's scale and of the box."""
     radius, scale = basis.domain.radius[None, :], basis.scale
+    along = jax.vmap(jax.vmap(basis.modes.along, 1, 1))
     parts = (
         jax.vmap(basis.embed)(states),
         (values - basis.level) / scale,
-        guidance.costates * radius / scale,
-        guidance.leverage / radius[..., None] * jnp.sqrt(scale),
+        jax.vmap(basis.modes.slope)(guidance.costates * radius) / scale,
+        along(guidance.leverage / radius[..., None]) * jnp.sqrt(scale),
     )
     size = sum(jnp.abs(part).reshape(len(states), -1).sum(1) for part in parts)
     usable = (size < 1e6) & (jax.vmap(basis.domain.distance)(states) < FARTHEST)
@@ -177,7 +179,7 @@ def _next_starts(
     box, starts, (count, steps, n) = basis.domain, progress.starts, visited.shape
     keys = jax.random.split(key, 3)
     draws = jax.random.uniform(keys[0], (count, n + 3))
-    fresh = jax.vmap(box.at)(1.05 * draws[:, :n] - 0.025)
+    fresh = jax.vmap(lambda shares: box.at(basis.modes.spread(1.05 * shares - 0.025)))(draws[:, :n])
     if basis.pin is not None:
         fresh = jnp.where(draws[:, n, None] < _NEAR, 0.3 * fresh + 0.7 * basis.pin[None, :], fresh)
     visited = visited[np.arange(count), (steps * (1 + 7 * draws[:, n + 1]) / 8).astype(int)]

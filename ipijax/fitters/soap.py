@@ -1,6 +1,7 @@
 """Adam in the eigenbases of the gradients' covariances, as an optax transformation.
 
-This is SOAP (Vyas et al., 2024). A small network's regression loss is very ill-conditioned, and
+This is SOAP (Vyas et al., 2024, https://arxiv.org/abs/2409.11321).
+A small network's regression loss is very ill-conditioned, and
 the rotation removes most of that.
 """
 
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from ..linalg import singly
+from ipijax.tracing.linalg import singly
 
 _REFRESH = 64
 _MEMORY = 0.99
@@ -66,18 +67,18 @@ def scale_by_soap() -> optax.GradientTransformation:
     """Scale updates as SOAP does. Vectors are treated as matrices with one column."""
 
     def sides(leaf: Array, scale: float) -> tuple[Array, Array]:
-        rows, columns = leaf.reshape(len(leaf), -1).shape
+        rows, columns = leaf.reshape(*leaf.shape[:1] or (1,), -1).shape
         return scale * jnp.eye(rows, dtype=leaf.dtype), scale * jnp.eye(columns, dtype=leaf.dtype)
 
     def init(parameters: Any) -> _State:
         leaves = jax.tree.leaves(parameters)
-        zeros = [jnp.zeros_like(leaf).reshape(len(leaf), -1) for leaf in leaves]
+        zeros = [jnp.zeros_like(leaf).reshape(*leaf.shape[:1] or (1,), -1) for leaf in leaves]
         covariances, rotations = ([sides(leaf, scale) for leaf in leaves] for scale in (1e-30, 1))
         return _State(jnp.array(0), zeros, zeros, covariances, rotations)
 
     def update(gradients: Any, state: Any, parameters: Any = None) -> tuple[Any, _State]:
         leaves, structure = jax.tree.flatten(gradients)
-        matrices = [leaf.reshape(len(leaf), -1) for leaf in leaves]
+        matrices = [leaf.reshape(*leaf.shape[:1] or (1,), -1) for leaf in leaves]
         count = state.steps + 1
         covariances = optax.tree.update_moment(
             [(g @ g.T, g.T @ g) for g in matrices], state.covariances, _MEMORY, 1

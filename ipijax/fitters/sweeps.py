@@ -13,15 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..bases import Grid
-from .rows import Equations, Fitter
+from ipijax.critics import Grid
+from ipijax.interfaces.fitter import Equations, Scheduled
 
 # The rounds that suffice from a coarser answer, and the further ones for that of a like problem.
 _REFINING_ROUNDS, _OPENING_ROUNDS = 14, 20
 _CLOSING_ROUNDS = 2
 
 
-class Sweeps(Fitter):
+class Sweeps(Scheduled):
     """Each sweep carries the value back by one window, so the horizon grows from zero.
 
     Attributes:
@@ -37,7 +37,6 @@ class Sweeps(Fitter):
     level: Any
     opening: Any = eqx.field(default_factory=lambda: np.array(0))
 
-    scheduled: ClassVar[bool] = True
     switching: ClassVar[bool] = True
 
     def memory(self, basis: Grid, unknowns: int) -> float:
@@ -51,7 +50,7 @@ class Sweeps(Fitter):
         """Whether the next round leaves the value alone, and only settles the actions."""
         return rounds >= self.rounds - _CLOSING_ROUNDS
 
-    def begin(self, basis: Grid, critic: Any, states: Array) -> tuple[Any, Any]:
+    def init(self, basis: Grid, critic: Any, states: Array) -> tuple[Any, Any]:
         return critic + (critic == 0).all() * self.level, np.array(0)
 
     def refining(self) -> Self:
@@ -63,13 +62,10 @@ class Sweeps(Fitter):
         return dataclasses.replace(self, rounds=rounds, opening=np.array(_OPENING_ROUNDS))
 
     def lengthening(self, rounds: Array) -> Array:
-        """How far the next round's windows are from the usual towards the longest, from 0 to 1."""
+        """How far the next round's windows are from the normal towards the longest, from 0 to 1."""
         return jnp.clip(1.5 * (self.opening - rounds) / jnp.maximum(self.opening, 1), 0, 1)
 
-    def fit(self, basis: Grid, equations: Equations, previous: Any, viscosity: Array) -> Any:
-        raise TypeError("A Grid is fitted over many rounds, not in one.")
-
-    def advance(
+    def step(
         self, basis: Grid, equations: Equations, previous: Any, viscosity: Array, progress: Array
     ) -> tuple[Array, Array]:
         rows, previous = jax.lax.stop_gradient((equations.bellman, previous))

@@ -2,11 +2,17 @@
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..problem.plant import Plant
-from .solvers import Rodas3
+from ipijax.flow.solvers import Rodas3
+from ipijax.problem.plant import Plant
+from ipijax.tracing.types import (
+    Action,
+    Policy,
+    State,
+)
 
 # A path that ends on a face of the box, as an emptying tank's does, oversteps it by the solver's
 # error, and the model may be undefined there. This many half-widths count as on the face.
@@ -21,6 +27,19 @@ def closed_loop_rates(
     x = jnp.where(jnp.abs(x - inside) < _OVERSTEP * plant.states.radius, inside, x)
     u = policy(x)
     return plant.dynamics(x, u), jnp.exp(-plant.discount_rate * t) * plant.reward(x, u)
+
+
+def with_cheap_slope(policy: Policy, plant: Plant) -> Policy:
+    """The policy, with a Jacobian that takes a pass for each action and not for each state."""
+    if 4 * plant.actions.size > plant.states.size:
+        return policy
+
+    def linearised(x: State) -> Action:
+        fixed = jax.lax.stop_gradient(x)
+        slope, u = jax.jacrev(lambda y: (policy(y),) * 2, has_aux=True)(fixed)
+        return u + slope @ (x - fixed)
+
+    return linearised
 
 
 def held_step(plant: Plant, x: Array, u: Array, h: Array, stiff: bool) -> tuple[Array, Array]:

@@ -15,10 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..linalg import inverse, times
-from ..problem.goal import Units
-from ..problem.plant import Plant
-from .field import held_step
+from ipijax.flow.field import held_step
+from ipijax.problem.goal import Units
+from ipijax.problem.plant import Plant
+from ipijax.tracing.linalg import inverse, times
 
 _STEP_LENGTHS = np.array([1.0, 0.4, 0.1])
 _FIRST_DAMPING = 0.01

@@ -1,6 +1,6 @@
 """Learning from logs: steps, sliding windows, the one loop, and a verdict without a model."""
 
-from .learn import default_method, learn, sized
+from ipijax.logs.learn import default_method, learn, sized
 
 DEFAULT_TOLERANCE = 0.15
 

@@ -5,46 +5,41 @@ its curvature in u is the reward's, which is known. IAPI and IQPI then fit only 
 takes far fewer weights, and works with inputs that switch between two levels.
 """
 
-import dataclasses
 import itertools
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 from jax import Array
 
-from ..arrays import scatter
-from ..bases import Basis, Polynomials
-from ..compiler import compiled_with
-from ..linalg import ridged_solve
-from ..methods.action_dependent import ActionDependent
-from ..methods.base import Method
-from ..problem.box import Box
-from ..problem.plant import Plant
-from .scales import embedded
-from .steps import Steps
+from ipijax.critics import Basis
+from ipijax.interfaces.method import Method
+from ipijax.logs.scales import embedded
+from ipijax.logs.steps import Steps
+from ipijax.methods.action_dependent import ActionDependent
+from ipijax.problem.box import Box
+from ipijax.problem.plant import Plant
+from ipijax.tracing.arrays import scatter
+from ipijax.tracing.compiler import compiled_with
+from ipijax.tracing.linalg import ridged_solve
 
 _MOST_TERMS = 32
 _solved = compiled_with(light=True)(ridged_solve)
 
 
-def with_action_basis(plant: Plant, method: Method, affine: bool) -> Method:
-    """Leave room for a plant that bends in the action, unless the user chose the basis."""
-    if not isinstance(method, ActionDependent) or method.action_basis is not None:
-        return method
+def action_degree(plant: Plant, affine: bool) -> int:
+    """A degree that holds the reward, or if the plant may bend in the action that too."""
     m = plant.actions.size
     if affine:
-        degree = 2 if plant.reward.formula.degree(1) <= 2 else 8 if m == 1 else 4
-    else:
-        degree = 4 if m <= 2 else 2
-    return dataclasses.replace(method, action_basis=Polynomials(degree))
+        return 2 if plant.reward.formula.degree(1) <= 2 else 8 if m == 1 else 4
+    return 4 if m <= 2 else 2
 
 
 def is_confined(method: Method) -> bool:
-    """Whether the policy picks its actions from the usual range only."""
-    if not isinstance(method, ActionDependent) or method.optimizer is not None:
-        return False
-    return not isinstance(method.action_basis, Polynomials) or method.action_basis.degree > 2
+    """Whether the policy picks its actions from the action range only."""
+    learner = cast(ActionDependent, method)
+    exact = method.fits_actions and learner.optimizer is None
+    return exact and learner.action_basis.polynomial_degree > 2
 
 
 def logged_range(steps: Steps) -> Box:
@@ -54,7 +49,7 @@ def logged_range(steps: Steps) -> Box:
     return Box(low - still * (1 + np.abs(low)), high + still * (1 + np.abs(high)))
 
 
-def action_range(plant: Plant, method: Method, steps: Steps, affine: bool) -> Box:
+def explored_range(plant: Plant, method: Method, steps: Steps, affine: bool) -> Box:
     """The logged actions' range; for a confined policy, with the limits that are within reach."""
     logged = logged_range(steps)
     low, high = logged.low, logged.high
@@ -71,20 +66,20 @@ def known_part(
     plant: Plant, method: Method, states: np.ndarray, affine: bool
 ) -> tuple[np.ndarray, ...]:
     """`Instruments`' ``known``, ``constant`` and ``idle``, and which outputs are left to fit."""
-    outputs, usual = len(method.action_degrees(plant.actions.size)), method.plan.usual
+    outputs, action_range = len(method.action_degrees(plant.actions.size)), method.plan.action_range
     known, idle = np.zeros((method.basis.count, outputs)), np.zeros(outputs)
     fitted = np.ones(outputs, bool)
     features = np.asarray(_features(method.basis, states))
     gram = features.T @ features
     constant = np.asarray(_solved(gram, features.sum(0)))
-    if not isinstance(method, ActionDependent):
+    if not method.fits_actions:
         return known, constant, idle, fitted
-
+    method = cast(ActionDependent, method)
     count = method.action_basis.count
-    shares = (1 - np.cos(np.pi * scatter(max(64, 4 * count), usual.size))) / 2
-    actions = usual.at(shares)
+    shares = (1 - np.cos(np.pi * scatter(max(64, 4 * count), action_range.size))) / 2
+    actions = action_range.at(shares)
     inverse = np.linalg.pinv(np.asarray(_features(method.action_basis, actions)))
-    polynomial = isinstance(method.action_basis, Polynomials)
+    polynomial = method.action_basis.polynomial_degree < np.inf
     if outputs > count:
         idle[1:] = np.eye(count)[0] if polynomial else inverse.sum(1)
         fitted[1] = not polynomial
@@ -100,9 +95,9 @@ def known_part(
     return known, constant, idle, fitted
 
 
-def action_terms(x: np.ndarray, u: np.ndarray, box: Box, usual: Box) -> list[np.ndarray]:
+def action_terms(x: np.ndarray, u: np.ndarray, box: Box, action_range: Box) -> list[np.ndarray]:
     """Terms of first order in the action, and of second and third, times 1 and a few states."""
-    u, z = usual.normalise(u), embedded(x, box)
+    u, z = action_range.normalise(u), embedded(x, box)
     pairs = itertools.combinations_with_replacement(u.T, 2)
     higher = np.column_stack([*(a * b for a, b in pairs), u**3])
     z = np.column_stack([np.ones(len(z)), z])[:, : max(_MOST_TERMS // higher.shape[1], 1)]

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..problem.box import Box
-from .actions import action_terms, logged_range
-from .scales import embedded, powers, sensor_noise, thinned, time_scales
-from .sliding import slide
-from .steps import Steps, wrapped
+from ipijax.logs.actions import action_terms, logged_range
+from ipijax.logs.scales import Scales, embedded, powers, thinned
+from ipijax.logs.sliding import slide
+from ipijax.logs.steps import Steps, wrapped
+from ipijax.problem.box import Box
 
 _MOST_WINDOWS = 1500
 # A lag is believed if it leaves at most this share of some state's unexplained variance.
@@ -31,23 +31,23 @@ class Delay(NamedTuple):
     share: float = 0.0
 
 
-def find_delay(steps: Steps, box: Box) -> Delay:
+def find_delay(steps: Steps, box: Box, scales: Scales) -> Delay:
     """Try lags of up to twice the time scale, in either direction."""
-    scale = time_scales(steps, box, sensor_noise(steps, box)).min()
+    scale = scales.times.min()
     interval, bounds = float(np.mean(steps.dt)), steps.bounds
     tapers = slide(steps, scale).matrix()
     tapers = tapers[thinned(tapers.shape[0], _MOST_WINDOWS)]
     touched = np.unique(tapers.indices)
     tapers, x, dt = tapers[:, touched], steps.x[touched], steps.dt[touched, None]
     change = wrapped(x[:, 1] - x[:, 0], box)
-    middle, moves, usual = x[:, 0] + change / 2, tapers @ change, logged_range(steps)
+    middle, moves, action_range = x[:, 0] + change / 2, tapers @ change, logged_range(steps)
     z = embedded(middle, box)
     drift = tapers @ (dt * np.hstack([z, powers(z)]))
     run = np.searchsorted(bounds, touched, "right")
 
     def unexplained(lag: int) -> np.ndarray:
         u = steps.u[np.clip(touched - lag, bounds[run - 1], bounds[run] - 1)].mean(1)
-        terms = np.hstack([drift, tapers @ (dt * action_terms(middle, u, box, usual)[0])])
+        terms = np.hstack([drift, tapers @ (dt * action_terms(middle, u, box, action_range)[0])])
         if len(terms) < 1.5 * terms.shape[1]:
             return np.ones(box.size)
         left = moves - terms @ np.linalg.lstsq(terms, moves, rcond=1e-10)[0]

@@ -8,16 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..arrays import chunked_map, scatter
-from ..compiler import compiled, compiled_with
-from ..fitters.rows import Rows
-from ..methods.base import Method, Policy
-from ..problem.plant import Plant
-from ..sources.followed import off_policy_rows
-from ..windows.window import Window
-from .actions import action_terms
-from .planning import Setup
-from .scales import powers, thinned
+from ipijax.critics.rows import Rows
+from ipijax.flow.window import Window
+from ipijax.interfaces.method import Method
+from ipijax.logs.actions import action_terms
+from ipijax.logs.planning import Setup
+from ipijax.logs.scales import powers, thinned
+from ipijax.problem.plant import Plant
+from ipijax.sources.followed import off_policy_rows
+from ipijax.tracing.arrays import chunked_map, scatter
+from ipijax.tracing.compiler import compiled, compiled_with
+from ipijax.tracing.types import (
+    Policy,
+)
 
 _POINTS = 256
 _MOST_WINDOWS = 1000
@@ -68,7 +71,7 @@ def measure(
 ) -> tuple[Residuals, Probes]:
     """Refit the policy's critic without each block, and try it on that block."""
     method, steps = setup.method, setup.steps
-    logged = method.plan.logged
+    logged = method.plan.source.windows
     rows, earned = _rows(plant, method, policy, logged)
     replicas = _leave_out(method, rows)
     chunks = method.plan.fitter.chunks
@@ -127,7 +130,8 @@ def _patterns(
     x, u, dt = steps.x[touched, 0], steps.u[touched].mean(1), steps.dt[touched, None]
     smooth = tapers @ (dt * powers(x))
     linear, bent = (
-        tapers @ (dt * terms) for terms in action_terms(x, u, plant.states, setup.method.plan.usual)
+        tapers @ (dt * terms)
+        for terms in action_terms(x, u, plant.states, setup.method.plan.action_range)
     )
     affine = np.hstack([smooth, linear])
     bend = _explained(residuals, np.hstack([affine, bent])) - _explained(residuals, affine)
@@ -183,7 +187,7 @@ def _rows(plant: Plant, method: Method, policy: Policy, logged: Window) -> tuple
 
 def _bare(method: Method) -> Method:
     """The method without its logs, so that their length forces no new compilation."""
-    return method.with_plan(logged=None, fitter=None, starts=method.plan.anchors)
+    return method.with_plan(source=None, fitter=None, starts=method.plan.anchors)
 
 
 @compiled
@@ -205,7 +209,7 @@ def _answers(
     def answer(critic: Array) -> tuple[Array, Array]:
         own = method.policy(method.improve(critic, seen), seen) if improving else policy
         actions = jax.vmap(own)(points)
-        outputs = jax.vmap(method.basis.combine, (None, 0))(critic, points)
+        outputs = jax.vmap(method.basis.apply, (None, 0))(critic, points)
         return jnp.sum(outputs * jax.vmap(method.readout)(actions, actions), axis=1), actions
 
     values, actions = jax.lax.map(answer, critics)
@@ -214,4 +218,4 @@ def _answers(
 
 def _reward(plant: Plant, method: Method, x: Array, u: Array) -> Array:
     """Just inside the limits, at which rounding may leave a barrier undefined."""
-    return plant.reward(x, u + 1e-12 * (plant.limit(method.plan.usual.centre) - u))
+    return plant.reward(x, u + 1e-12 * (plant.limit(method.plan.action_range.centre) - u))

@@ -6,14 +6,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg, spatial
 
-from ..arrays import scatter
-from ..methods.base import Method
-from ..problem.box import Box
-from ..problem.plant import Plant
-from .ladder import is_local
-from .scales import thinned
-from .sliding import Sliding
-from .steps import Steps, wrapped
+from ipijax.interfaces.method import Method
+from ipijax.logs.scales import thinned
+from ipijax.logs.sliding import Sliding
+from ipijax.logs.steps import Steps, wrapped
+from ipijax.problem.box import Box
+from ipijax.problem.plant import Plant
+from ipijax.tracing.arrays import scatter
 
 # A direction counts as moved if its windowed variance is this many times the sensor noise's.
 _ABOVE_NOISE = 20
@@ -61,7 +60,7 @@ def excitation(
     depend on the state alone.
     """
     n, m, count = plant.states.size, plant.actions.size, len(sliding.start)
-    unknowns, local = len(gram) - m - 1, is_local(method.basis)
+    unknowns, local = len(gram) - m - 1, method.basis.local
     determined = count >= max(1.5 * unknowns, 12)
     if not local:
         own = gram[:unknowns, :unknowns]
@@ -76,7 +75,7 @@ def excitation(
     left = (gram[actions, actions] - explained.T @ explained) * count / max(count - features, 1)
     free = linalg.eigvalsh(left, total + 1e-12 * gram[-1, -1] * np.eye(m))[0]
 
-    moved = _above_noise(steps, plant.states, method.plan.usual, sliding, noise)
+    moved = _above_noise(steps, plant.states, method.plan.action_range, sliding, noise)
     return Excitation(
         float(np.clip(free, 0, 1)),
         moved(n),
@@ -86,16 +85,18 @@ def excitation(
 
 
 def _above_noise(
-    steps: Steps, box: Box, usual: Box, sliding: Sliding, noise: np.ndarray
+    steps: Steps, box: Box, action_range: Box, sliding: Sliding, noise: np.ndarray
 ) -> Callable[[int], bool]:
     """A test of the first so many entries of (x, u): is each mix of them more than noise?"""
     x = wrapped(steps.x[:, 0] - steps.x[0, 0], box)
-    size = np.concatenate([x.std(0), usual.radius]) + 1e-300
-    signals = np.hstack([x, steps.u[:, 0] - usual.centre]) / size
+    size = np.concatenate([x.std(0), action_range.radius]) + 1e-300
+    signals = np.hstack([x, steps.u[:, 0] - action_range.centre]) / size
     tapers = sliding.matrix().multiply(steps.dt[None, :]).tocsr()
     windowed, areas = tapers @ signals, tapers.sum(axis=1)
     windowed -= np.outer(areas, areas @ windowed / (areas @ areas))
-    floor = _ABOVE_NOISE * np.sum(tapers.data**2) * (np.pad(noise, (0, usual.size)) / size) ** 2
+    floor = (
+        _ABOVE_NOISE * np.sum(tapers.data**2) * (np.pad(noise, (0, action_range.size)) / size) ** 2
+    )
     excess = windowed.T @ windowed - np.diag(floor + _ROUNDING * (areas @ areas))
     return lambda count: bool(np.linalg.eigvalsh(excess[:count, :count])[0] > 0)
 

@@ -9,29 +9,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..arrays import chunked_map
-from ..bases.network import Network
-from ..checks import is_transformed
-from ..compiler import compiled
-from ..core.attempt import Attempt, region_of
-from ..core.values import Confined
-from ..improvement.continued import Continued, mean_gain
-from ..methods import IAPI, ICPI, IEPI, Method
-from ..methods.base import OffPolicy, Policy
-from ..problem.box import Box
-from ..problem.plant import Plant
-from ..problem.problem import Problem
-from ..report import numbers
-from ..verdict.result import MESSAGES, Code
-from ..windows.episode import Episode
-from .delay import find_delay
-from .ladder import is_quadratic, ladder
-from .planning import LoggedPlan
-from .search import Search
-from .sliding import padded_length
-from .steps import Steps, near, read_steps
-from .target import find_target
-from .verdict import with_delay
+from ipijax.core.values import Confined
+from ipijax.critics.improvement.continued import Continued, mean_gain
+from ipijax.logs.delay import find_delay
+from ipijax.logs.levels import is_quadratic, levels_for
+from ipijax.logs.planning import LoggedPlan
+from ipijax.logs.search import LogSearch
+from ipijax.logs.sliding import padded_length
+from ipijax.logs.steps import Steps, near, read_steps
+from ipijax.logs.target import find_target
+from ipijax.logs.verdict import with_delay
+from ipijax.methods import IAPI, ICPI, IEPI, Method
+from ipijax.problem.box import Box
+from ipijax.problem.episode import Episode
+from ipijax.problem.plant import Plant
+from ipijax.problem.problem import Problem
+from ipijax.search.attempt import Attempt, region_of
+from ipijax.tracing.arrays import chunked_map, numbers
+from ipijax.tracing.checks import is_transformed
+from ipijax.tracing.compiler import compiled
+from ipijax.tracing.types import (
+    Policy,
+)
+from ipijax.verdict.result import MESSAGES, Code
 
 
 def sized(problem: Problem, data: Any) -> Problem:
@@ -67,11 +67,11 @@ def learn(
     plant, method = jax.device_get((dataclasses.replace(plant, dynamics=None), method))
     steps = _rewarded(plant, read_steps(data, plant.states, plant.actions.size))
     close = near(steps, plant.states)
-    search = Search(
+    search = LogSearch(
         plant, policy, steps, close, find_target(plant, close), float(tolerance), report
     )
     attempt: Any = _fit(search, method, budget, rounds)
-    verdict = with_delay(attempt.verdict, find_delay(close, plant.states))
+    verdict = with_delay(attempt.verdict, find_delay(close, plant.states, search.scales))
     return _confined(plant, attempt._replace(verdict=verdict))
 
 
@@ -86,16 +86,16 @@ def _confined(plant: Plant, found: Attempt) -> Attempt:
     return found._replace(policy=policy, value=value)
 
 
-def _fit(search: Search, method: Method, budget: float, rounds: int | None) -> Attempt:
+def _fit(search: LogSearch, method: Method, budget: float, rounds: int | None) -> Attempt:
     if not isinstance(method.plan, LoggedPlan):
         plant, close = search.plant, search.near
-        rungs = ladder(method.basis, plant.states, plant.actions.size, len(close.dt), budget)
-        rungs = [rung for rung in rungs if close is not search.steps or not rung.everywhere]
+        levels = levels_for(method.basis, plant.states, plant.actions.size, len(close.dt), budget)
+        levels = [level for level in levels if close is not search.steps or not level.everywhere]
         if not rounds or method.basis is not None:
-            return search.best(method, rungs, rounds)
-        method = search.best(method, rungs, None).method
-    rung = method.plan.rung(method)
-    return search.attempt(method, rung._replace(rests=rung.rests and rounds != 0), rounds)
+            return search.best(method, levels, rounds)
+        method = search.best(method, levels, None).method
+    level = method.plan.level(method)
+    return search.attempt(method, level._replace(rests=level.rests and rounds != 0), rounds)
 
 
 def _refuse(plant: Plant, method: Method, rest: Any) -> None:
@@ -104,15 +104,15 @@ def _refuse(plant: Plant, method: Method, rest: Any) -> None:
             "Learning from logs needs concrete numbers, which jit, grad and vmap hide. Call it "
             "outside the transform; the policy and the value that it returns work under any."
         )
-    if not isinstance(method, OffPolicy):
+    if method.on_policy:
         raise ValueError(
             f"{method.name} is on-policy: it needs fresh paths of each policy, which logged data "
             "cannot give. Use an off-policy method: ICPI, IAPI or IQPI, which need no model, or "
             "IEPI if the coupling is known."
         )
-    if isinstance(method.basis, Network):
+    if method.basis is not None and not method.basis.linear:
         raise ValueError(
-            "Learning from logs needs a basis that is linear in its weights, which a Network is "
+            "Learning from logs needs a basis that is linear in its weights, which this one is "
             "not. Give Polynomials, Gaussians, Splines or Features, or leave the basis out."
         )
     if plant.coupling is None and not method.model_free:

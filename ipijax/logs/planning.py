@@ -1,34 +1,34 @@
 """Filling in a method's settings for one basis on one set of logs."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..arrays import Points, scatter
-from ..bases import Basis, Polynomials
-from ..compiler import compiled
-from ..core.rounds import opening_inertia
-from ..fitters.instruments import Group, Instruments
-from ..methods import IQPI
-from ..methods.base import Method
-from ..methods.plan import Plan
-from ..problem.box import Box
-from ..problem.goal import Units
-from ..problem.plant import Plant
-from ..search.memory import require_memory
-from ..sources.followed import Logged
-from ..windows.window import Window
-from .actions import action_range, known_part, with_action_basis
-from .excitation import Excitation, excitation, whitener
-from .ladder import Rung, is_local
-from .scales import sensor_noise, spread, thinned, time_scales
-from .sliding import Sliding, padded_length, slide
-from .steps import Steps
-from .target import Target
+from ipijax.core.rounds import first_continuation
+from ipijax.critics import Basis
+from ipijax.critics.boundary import Boundary
+from ipijax.fitters.instruments import Group, Instruments
+from ipijax.flow.window import Window
+from ipijax.interfaces.method import Method
+from ipijax.interfaces.plan import Plan
+from ipijax.logs.actions import action_degree, explored_range, known_part
+from ipijax.logs.excitation import Excitation, excitation, whitener
+from ipijax.logs.levels import Level
+from ipijax.logs.scales import Scales, spread, thinned
+from ipijax.logs.sliding import Sliding, padded_length, slide
+from ipijax.logs.steps import Steps
+from ipijax.logs.target import Target
+from ipijax.problem.box import Box
+from ipijax.problem.goal import Units
+from ipijax.problem.plant import Plant
+from ipijax.search.memory import require_memory
+from ipijax.sources.followed import Logged
+from ipijax.tracing.arrays import Points, scatter
+from ipijax.tracing.compiler import compiled
 
 _LOCAL_RIDGE = 1e-3
 
@@ -37,8 +37,8 @@ class LoggedPlan(Plan):
     """A `Plan` whose windows are steps of logs.
 
     Attributes:
-        everywhere: See `Rung`, also for ``affine`` and ``rests``.
-        eased: Whether the rounds start with inertia.
+        everywhere: See `Level`, also for ``affine`` and ``rests``.
+        eased: Whether the rounds start with continuation.
         longest: The longest window that leaves enough equations.
         steps: The number of steps used.
     """
@@ -50,14 +50,13 @@ class LoggedPlan(Plan):
     longest: Any = None
     steps: Any = None
 
-    def rung(self, method: Method) -> Rung:
+    def level(self, method: Method) -> Level:
         """The choices that gave this plan."""
         everywhere, affine, rests = bool(self.everywhere), bool(self.affine), bool(self.rests)
-        return Rung(method.basis, everywhere, affine, 1.0, rests, bool(self.eased))
+        return Level(method.basis, everywhere, affine, 1.0, rests, bool(self.eased))
 
     def describe(self, window: Array) -> str:
-        assert isinstance(self.fitter, Instruments)
-        count = np.count_nonzero(self.fitter.chunks.height)
+        count = np.count_nonzero(cast(Instruments, self.fitter).chunks.height)
         return (
             f"{count:,} of length {float(window):.3g} sliding over {int(self.steps):,} logged "
             "steps, fitted by instrumental variables"
@@ -75,74 +74,67 @@ class Setup(NamedTuple):
     trust: np.ndarray
 
 
-def planned(
+def planned_for_logs(
     plant: Plant,
     method: Method,
     steps: Steps,
-    rung: Rung,
+    scales: Scales,
+    level: Level,
     target: Target,
     trust: np.ndarray,
     balance: np.ndarray,
 ) -> Setup:
     """The method with every setting chosen for these steps."""
-    box, m, local = plant.states, plant.actions.size, is_local(rung.basis)
+    box, m, local = plant.states, plant.actions.size, level.basis.local
     chosen = method.plan.chosen if method.plan else method.unset
-    noise = sensor_noise(steps, box)
-    times = time_scales(steps, box, noise)
+    noise, times = scales
     scale = _rounded(times.min()) if method.time_scale is None else float(method.time_scale)
     method = dataclasses.replace(method, time_scale=np.array(scale))
-    method = with_action_basis(plant, method, rung.affine)
-    if isinstance(method, IQPI) and (method.beta, method.kappa1, method.kappa2) == (None,) * 3:
-        # A large κ keeps the kinks of the advantage out of the part of q that holds the value.
-        method = dataclasses.replace(method, kappa2=np.array(64 / scale))
-    usual = action_range(plant, method, steps, rung.affine)
-    method = method.complete(plant, usual)
+    method = method.for_logs(action_degree(plant, level.affine))
+    action_range = explored_range(plant, method, steps, level.affine)
+    method = method.complete(plant, action_range)
 
     visited = _extent(steps, box)
     low, high = np.minimum(visited.low, box.low), np.maximum(visited.high, box.high)
     domain, degrees = Box(low, high, box.periodic), method.action_degrees(m)
-    basis = rung.basis.place(domain if local else visited, for_actions=len(degrees) > 1)
+    basis = level.basis.place(domain if local else visited, for_actions=len(degrees) > 1)
     require_memory(8.0 * 30 * basis.count**2, len(steps.dt), basis.count * len(degrees))
     ridge = method.ridge if method.ridge is not None else _LOCAL_RIDGE if local else basis.ridge
     count = max(512, 4 * basis.count)
     anchors = steps.x[np.resize(thinned(len(steps.dt), count), count), 0]
     goal = target.goal
     plan = LoggedPlan(
-        source=Logged(),
+        source=Logged(one_step_windows(steps)),
         chosen=chosen,
         domain=domain,
-        usual=usual,
+        action_range=action_range,
         starts=Points(anchors),
-        actions=None,
         anchors=Points(anchors),
         units=Units(method.time_scale, target.units.action, target.units.reward),
         goal=goal,
         fitter=None,  # type: ignore[arg-type]
-        start=None,
-        inertia=np.array(opening_inertia(scale) * rung.inertia),
-        decay=np.array(0.5),
+        continuation=np.array(first_continuation(scale) * level.continuation),
         rounds=np.array(60),
-        stiff=False,
-        everywhere=np.array(rung.everywhere),
-        affine=np.array(rung.affine),
-        rests=np.array(rung.rests),
-        eased=np.array(rung.inertia),
+        everywhere=np.array(level.everywhere),
+        affine=np.array(level.affine),
+        rests=np.array(level.rests),
+        eased=np.array(level.continuation),
         steps=np.array(len(steps.dt)),
     )
     method = dataclasses.replace(method, basis=basis, ridge=ridge, plan=plan)
 
-    known, constant, idle, fitted = known_part(plant, method, anchors, rung.affine)
+    known, constant, idle, fitted = known_part(plant, method, anchors, level.affine)
     groups = _groups(basis, degrees, fitted)
     unknowns = sum(len(outputs) * len(features) for outputs, features in groups)
     require_memory(8.0 * 30 * unknowns**2, len(steps.dt), unknowns)
     longest = _longest_window(steps, unknowns)
     if method.window is None:
-        length = min(_rounded(rung.stretch * _window(steps, box, basis, times)), longest)
+        length = min(_rounded(level.window_factor * _window(steps, box, basis, times)), longest)
         method = dataclasses.replace(method, window=np.array(length))
     sliding, padded = slide(steps, float(method.window)), padded_length(len(steps.dt))
     sliding = sliding._replace(height=trust * balance * sliding.height)
     chunks, blocks, rows = sliding.chunks(basis.count, padded)
-    logged = one_step_windows(steps)
+    logged = plan.source.windows  # type: ignore[attr-defined]
     readouts = np.asarray(_readouts(method, logged))
     fitter = Instruments(
         chunks=chunks,
@@ -160,16 +152,16 @@ def planned(
         rows=rows,
     )
     shares = scatter(128, box.size + m, seed=4)
-    probes = box.at(shares[:, : box.size]), usual.at(shares[:, box.size :])
-    gram, asked, pins = jax.device_get(_gram(method, fitter, logged, *probes))
+    probes = box.at(shares[:, : box.size]), action_range.at(shares[:, box.size :])
     undiscounted = plant.discount_rate == 0
-    stationary = goal.found and target.isolated and (undiscounted or rung.rests)
-    imposed = np.append(undiscounted, np.full(box.size + m, stationary))
+    stationary = np.array(goal.found and target.isolated and (undiscounted or level.rests))
+    boundary = Boundary(goal, np.zeros(()), undiscounted, stationary)
+    gram, asked, pins = jax.device_get(_gram(method, fitter, logged, boundary, *probes))
     white = whitener(gram[: -m - 1, : -m - 1], local)
     found = excitation(plant, method, steps, sliding, noise, gram, asked, len(groups[0][1]))
-    fitter = dataclasses.replace(fitter, whitener=white, pins=pins * imposed[:, None, None])
+    fitter = dataclasses.replace(fitter, whitener=white, pins=pins)
     plan = dataclasses.replace(
-        plan, fitter=fitter, longest=np.array(longest), logged=logged, starts=Points(logged.x[:, 0])
+        plan, fitter=fitter, longest=np.array(longest), starts=Points(logged.x[:, 0])
     )
     return Setup(dataclasses.replace(method, plan=plan), steps, sliding, noise, found, trust)
 
@@ -194,11 +186,11 @@ def _extent(steps: Steps, box: Box) -> Box:
 
 def _window(steps: Steps, box: Box, basis: Basis, times: np.ndarray) -> float:
     """About as long as the features stay coherent."""
-    if is_local(basis):
+    if basis.local:
         cells = 2 * basis.domain.radius / np.array(basis.shape)  # type: ignore[attr-defined]
         return float(min(1.5 * times.min(), 2.5 * times.min() / np.max(spread(steps, box) / cells)))
     typical = min(np.exp(np.log(times).mean()), 4 * times.min())
-    return 3 * typical / max(basis.degree if isinstance(basis, Polynomials) else 2, 2)
+    return 3 * typical / max(np.nan_to_num(basis.polynomial_degree, posinf=2), 2)
 
 
 def _longest_window(steps: Steps, unknowns: int) -> float:
@@ -216,7 +208,7 @@ def _groups(basis: Basis, degrees: tuple[int, ...], fitted: np.ndarray) -> tuple
 
 
 def _readout(method: Method, u: Array) -> Array:
-    return method.readout(u, method.plan.usual.centre)
+    return method.readout(u, method.plan.action_range.centre)
 
 
 @compiled
@@ -226,25 +218,15 @@ def _readouts(method: Method, logged: Window) -> Array:
 
 @compiled
 def _gram(
-    method: Method, fitter: Instruments, logged: Window, x: Array, u: Array
+    method: Method, fitter: Instruments, logged: Window, boundary: Boundary, x: Array, u: Array
 ) -> tuple[Array, Array, Array]:
     """The Gram matrix of instruments, actions and one; the instruments at (x, u); the pins."""
-    actions = jax.vmap(method.plan.usual.normalise)(logged.u.mean(1))
+    actions = jax.vmap(method.plan.action_range.normalise)(logged.u.mean(1))
     extra = jnp.hstack([actions, np.ones((len(actions), 1))]) * logged.t[:, 1:]
 
     def instruments(x: Array, u: Array) -> Array:
         return fitter.pack(method.basis.features(x)[:, None] * _readout(method, u)[None, :])
 
-    return fitter.gram(method.basis, logged.x, extra), jax.vmap(instruments)(x, u), _pins(method)
-
-
-def _pins(method: Method) -> Array:
-    """The critic's value at the goal, and then its slope in each state and action."""
-    state, action, _ = method.plan.goal
-
-    def design(point: Array) -> Array:
-        x, u = jnp.split(point, [len(state)])
-        return jnp.outer(method.basis.features(x), method.readout(u, action))
-
-    point = jnp.concatenate([state, action])
-    return jnp.concatenate([design(point)[None], jnp.moveaxis(jax.jacfwd(design)(point), -1, 0)])
+    radii = method.plan.domain.radius, method.plan.action_range.radius
+    pins = boundary.rows(method.readout, *radii).design(method.basis).T
+    return fitter.gram(method.basis, logged.x, extra), jax.vmap(instruments)(x, u), pins

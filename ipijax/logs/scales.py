@@ -1,11 +1,25 @@
 """The scales of a set of logs, so that no choice depends on units."""
 
+from typing import NamedTuple
+
 import numpy as np
 
-from ..problem.box import Box
-from .steps import Steps, wrapped
+from ipijax.logs.steps import Steps, wrapped
+from ipijax.problem.box import Box
 
 _MOST_SAMPLES = 50_000
+
+
+class Scales(NamedTuple):
+    """For each state: its sensor's noise, and the time in which it moves by its deviation."""
+
+    noise: np.ndarray
+    times: np.ndarray
+
+    @staticmethod
+    def of(steps: Steps, states: Box) -> "Scales":
+        noise = sensor_noise(steps, states)
+        return Scales(noise, time_scales(steps, states, noise))
 
 
 def thinned(count: int, most: int = _MOST_SAMPLES) -> np.ndarray:

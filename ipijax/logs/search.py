@@ -1,25 +1,27 @@
 """Policy iteration on logs, for each fit in turn, until the logs bear one out."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, cast
 
 import numpy as np
 
-from ..core.attempt import Attempt
-from ..core.loop import iterate
-from ..core.rounds import acting_policy
-from ..improvement.policies import Either
-from ..methods.action_dependent import ActionDependent
-from ..methods.base import Method, Policy
-from ..problem.plant import Plant
-from ..verdict.result import Code
-from .evidence import Probes, Residuals, evenness, measure
-from .ladder import Rung, is_local, is_quadratic
-from .planning import Setup, planned
-from .steps import Steps
-from .target import Target
-from .verdict import LogVerdict, judge
+from ipijax.interfaces.method import Method
+from ipijax.logs.evidence import Probes, Residuals, evenness, measure
+from ipijax.logs.levels import Level, is_quadratic
+from ipijax.logs.planning import Setup, planned_for_logs
+from ipijax.logs.scales import Scales
+from ipijax.logs.steps import Steps
+from ipijax.logs.target import Target
+from ipijax.logs.verdict import LogVerdict, judge
+from ipijax.problem.plant import Plant
+from ipijax.search.attempt import Attempt, Judge, Task
+from ipijax.search.attempt import attempt as attempted
+from ipijax.tracing.types import (
+    Policy,
+)
+from ipijax.verdict.result import Code
 
 # A richer fit replaces a simpler one only if it has less than this share of its error.
 _BETTER = 0.8
@@ -32,14 +34,33 @@ _FLAT = 0.1
 _SETTLED = 1e-3
 _ASTRAY = (Code.INFINITE_COST, Code.UNSETTLED, Code.NUMERICAL)
 _IMPRECISE = (Code.UNCERTAIN, Code.UNEXPLAINED)
-_STRETCHES = (2.0, 4.0, 8.0)
+_WINDOW_FACTORS = (2.0, 4.0, 8.0)
 _REWEIGHTINGS = 2
 # Up to this many features, a second run costs less than compiling the first.
 _CHEAP = 100
 
 
 @dataclasses.dataclass
-class Search:
+class HeldOut(Judge):
+    """Judges a fit on the blocks of the logs that were left out of it."""
+
+    setup: Setup
+    target: Target
+
+    def __call__(self, task: Task, found: Attempt) -> Attempt:
+        plant, run, settled = task.plant, found.run, True
+        if run and task.rounds is None:
+            settled = bool(run.changes[-1] < _SETTLED and run.rounds < found.method.plan.rounds)
+        with np.errstate(all="ignore"):
+            evidence = measure(plant, self.setup, found.evaluated, found.critic, run is not None)
+            verdict = judge(
+                plant, self.setup, self.target, evidence, settled, float(task.tolerance)
+            )
+        return found._replace(verdict=verdict, held_out=evidence)
+
+
+@dataclasses.dataclass
+class LogSearch:
     """One request on one set of logs.
 
     Attributes:
@@ -60,23 +81,35 @@ class Search:
     tolerance: float
     report: Callable[[], Any]
 
-    def best(self, method: Method, rungs: list[Rung], rounds: int | None) -> Attempt:
-        """Climb the ladder, and drop an assumption if the outcome speaks against it."""
-        best = self._climb(method, rungs, rounds)
-        if _verdict(best).bent and isinstance(method, ActionDependent):
+    @functools.cached_property
+    def scales(self) -> Scales:
+        """Those of the steps near the box."""
+        return Scales.of(self.near, self.plant.states)
+
+    @functools.cached_property
+    def _all_scales(self) -> Scales:
+        return self.scales if self.near is self.steps else Scales.of(self.steps, self.plant.states)
+
+    def best(self, method: Method, levels: list[Level], rounds: int | None) -> Attempt:
+        """Try each level, and drop an assumption if the outcome speaks against it."""
+        best = self._climb(method, levels, rounds)
+        if _verdict(best).bent and method.fits_actions:
             # A quadratic has no room for terms that bend in the action and vary with the state.
-            richer = [rung for rung in rungs if not is_quadratic(rung.basis)] or rungs
-            other = self._climb(method, [rung._replace(affine=False) for rung in richer], rounds)
+            richer = [level for level in levels if not is_quadratic(level.basis)] or levels
+            other = self._climb(method, [level._replace(affine=False) for level in richer], rounds)
             if _improves(other, best) or _verdict(best).misfit > 0.05:
                 best = other
         return best
 
-    def attempt(self, method: Method, rung: Rung, rounds: int | None) -> Attempt:
+    def attempt(self, method: Method, level: Level, rounds: int | None) -> Attempt:
         """One fit, repeated with the weights that its residuals call for."""
-        steps, same = self.steps if rung.everywhere else self.near, np.ones(())
+        steps, same = self.steps if level.everywhere else self.near, np.ones(())
+        scales = self._all_scales if level.everywhere else self.scales
 
         def plan(trust: np.ndarray, balance: np.ndarray) -> Setup:
-            return planned(self.plant, method, steps, rung, self.target, trust, balance)
+            return planned_for_logs(
+                self.plant, method, steps, scales, level, self.target, trust, balance
+            )
 
         setup = plan(same, same)
         moved = setup.excitation
@@ -86,13 +119,13 @@ class Search:
         verdict = _verdict(attempt)
         if verdict.exact:
             noisy = verdict.code == Code.SUCCESS and verdict.error > _PRECISE / 10
-            if not (noisy and is_quadratic(rung.basis) and setup.method.basis.count <= _CHEAP):
+            if not (noisy and is_quadratic(level.basis) and setup.method.basis.count <= _CHEAP):
                 return attempt
             even = self._run(plan(same, evenness(self.plant, setup, probes)), rounds)[0]
             return even if _verdict(even).exact and _improves(even, attempt, _LENIENT) else attempt
         # Outliers, such as pushes that were not logged, lose weight. A local basis is excepted:
         # it would give up the places that it fits worst.
-        for _round in range(0 if is_local(rung.basis) else _REWEIGHTINGS):
+        for _round in range(0 if level.basis.local else _REWEIGHTINGS):
             verdict = _verdict(attempt)
             if (
                 not _GOOD < verdict.error < np.inf
@@ -103,20 +136,20 @@ class Search:
             attempt, residuals, _ = self._run(plan(residuals.trust, same), rounds)
         return attempt
 
-    def _started(self, method: Method, rung: Rung, rounds: int | None) -> Attempt:
-        """Start with inertia; if that leads to no admissible policy, rely on the initial one."""
-        eased = self.attempt(method, rung, rounds)
+    def _started(self, method: Method, level: Level, rounds: int | None) -> Attempt:
+        """Start with continuation; if that leads to no admissible policy, rely on the initial one."""
+        eased = self.attempt(method, level, rounds)
         if rounds is not None or _code(eased) not in _ASTRAY:
             return eased
-        plain = self.attempt(method, rung._replace(inertia=False), rounds)
+        plain = self.attempt(method, level._replace(continuation=False), rounds)
         return eased if _code(plain) in _ASTRAY else plain
 
-    def _climb(self, method: Method, rungs: list[Rung], rounds: int | None) -> Attempt:
-        best, stretch = None, 1.0
-        for rung in rungs:
-            attempt, found = self._stretched(method, rung._replace(stretch=stretch), rounds)
-            verdict, quadratic = _verdict(attempt), is_quadratic(rung.basis)
-            stretch = stretch if rung.everywhere else found
+    def _climb(self, method: Method, levels: list[Level], rounds: int | None) -> Attempt:
+        best, chosen = None, 1.0
+        for level in levels:
+            attempt, found = self._lengthened(method, level._replace(window_factor=chosen), rounds)
+            verdict, quadratic = _verdict(attempt), is_quadratic(level.basis)
+            chosen = chosen if level.everywhere else found
             if best is None or _improves(attempt, best) or _is_distant(best):
                 best = attempt
             elif _code(best) == Code.SUCCESS and not verdict.misfit < _verdict(best).misfit:
@@ -130,18 +163,20 @@ class Search:
                 quadratic
                 and verdict.exact
                 or verdict.code in (Code.UNEXCITED, Code.TOO_LITTLE_DATA)
-                and not rung.everywhere
+                and not level.everywhere
             ):
                 break
         assert best is not None
         return best
 
-    def _stretched(self, method: Method, rung: Rung, rounds: int | None) -> tuple[Attempt, float]:
+    def _lengthened(
+        self, method: Method, level: Level, rounds: int | None
+    ) -> tuple[Attempt, float]:
         """Lengthen the windows while that helps: they average out chatter and disturbances."""
-        best, stretch = self._pinned(method, rung, rounds), rung.stretch
-        if method.window is not None or not is_quadratic(rung.basis):
-            return best, stretch
-        for factor in _STRETCHES:
+        best, chosen = self._pinned(method, level, rounds), level.window_factor
+        if method.window is not None or not is_quadratic(level.basis):
+            return best, chosen
+        for factor in _WINDOW_FACTORS:
             verdict = _verdict(best)
             if verdict.code == Code.SUCCESS and verdict.error < _GOOD:
                 break
@@ -149,24 +184,24 @@ class Search:
                 break
             if best.method.window >= best.method.plan.longest:
                 break
-            longer = self._pinned(method, rung._replace(stretch=factor), rounds)
+            longer = self._pinned(method, level._replace(window_factor=factor), rounds)
             # Short windows are biased under feedback, which shows in the misfit.
             margin = _LENIENT if _verdict(longer).misfit < verdict.misfit else _BETTER
             if _improves(longer, best, margin):
-                best, stretch = longer, factor
+                best, chosen = longer, factor
             elif verdict.code == Code.SUCCESS or longer.method.window >= longer.method.plan.longest:
                 break
-        return best, stretch
+        return best, chosen
 
-    def _pinned(self, method: Method, rung: Rung, rounds: int | None) -> Attempt:
+    def _pinned(self, method: Method, level: Level, rounds: int | None) -> Attempt:
         """With a discount the reward's peak need not be a rest point; if it is, that helps."""
-        free = self._started(method, rung, rounds)
+        free = self._started(method, level, rounds)
         peaked = self.target.concave and self.target.isolated
-        if self.plant.discount_rate == 0 or not peaked or is_local(rung.basis) or rounds == 0:
+        if self.plant.discount_rate == 0 or not peaked or level.basis.local or rounds == 0:
             return free
         if _code(free) == Code.SUCCESS and _verdict(free).error < _PRECISE:
             return free
-        resting = self._started(method, rung._replace(rests=True), rounds)
+        resting = self._started(method, level._replace(rests=True), rounds)
         fits = not _verdict(resting).residual > 1.25 * _verdict(free).residual
         return resting if fits and _improves(resting, free, _LENIENT) else free
 
@@ -175,20 +210,10 @@ class Search:
         if rounds is not None:
             whole_steps = dataclasses.replace(method.plan.fitter, damping=np.zeros(()))
             method = method.with_plan(fitter=whole_steps)
-        run = iterate(plant, method, initial, 1 if rounds == 0 else rounds, self.report)
-        acting = cast(Either, acting_policy(plant, method, initial, run.evaluated))
-        evaluated = acting.first if acting.use_first else acting.second
-        settled = bool(run.changes[-1] < _SETTLED and run.rounds < method.plan.rounds)
-        with np.errstate(all="ignore"):
-            evidence = measure(plant, setup, evaluated, run.critic, rounds != 0)
-            verdict: Any = judge(
-                plant, setup, self.target, evidence, rounds is not None or settled, self.tolerance
-            )
-        value = method.value(run.critic, evaluated)
-        if rounds == 0:
-            return Attempt(method, initial, run.critic, value, initial, verdict, None), *evidence
-        improved = method.policy(run.weights, plant.seen_by(method.model_free))
-        return Attempt(method, initial, run.critic, value, improved, verdict, run), *evidence
+        judge = HeldOut(setup._replace(method=method), self.target)
+        task = Task(plant, initial, np.array(self.tolerance), rounds, self.report, judge=judge)
+        found = attempted(task, method, initial)
+        return found, *found.held_out
 
 
 def _verdict(attempt: Attempt) -> LogVerdict:

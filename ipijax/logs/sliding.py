@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from ..fitters.instruments import Chunks, taper_at
-from .steps import Steps
+from ipijax.fitters.instruments import Chunks, taper_at
+from ipijax.logs.steps import Steps
 
 BLOCKS = 12
 _OVERLAP = 4
-_LEAST_STRETCH = 8
+_LEAST_RUN = 8
 _MOST_TURNS = 8
 _WINDOWS_IN_CHUNK = 16
 _BATCH_ENTRIES = 2**19
@@ -71,10 +71,10 @@ class Sliding(NamedTuple):
                 at = pieces[-1][1]
             return pieces
 
-        turns = int(np.clip(count // (BLOCKS * _LEAST_STRETCH), 1, _MOST_TURNS))
+        turns = int(np.clip(count // (BLOCKS * _LEAST_RUN), 1, _MOST_TURNS))
         ends = np.linspace(0, count, BLOCKS * turns + 1).round().astype(int)
-        stretches = [cut(*pair) for pair in itertools.pairwise(ends)]
-        blocks = [list(itertools.chain(*stretches[k::BLOCKS])) for k in range(BLOCKS)]
+        pieces = [cut(*pair) for pair in itertools.pairwise(ends)]
+        blocks = [list(itertools.chain(*pieces[k::BLOCKS])) for k in range(BLOCKS)]
         most = bucket(max(map(len, blocks)))
         limit = 1 if small else max(_BATCH_ENTRIES // (rows * max(features, 4 * each)), 1)
         size = math.ceil(most / math.ceil(most / limit))

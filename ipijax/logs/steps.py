@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import ndimage
 
-from ..problem.box import Box
-from ..windows.episode import Episode
+from ipijax.problem.box import Box
+from ipijax.problem.episode import Episode
 
 _NEIGHBOURS = 21
 # A change this many times those around it is a reset, a glitch or a wrap, and not motion.
 _JUMP = 10
-_ROOM = 0.5
+_MARGIN = 0.5
 _BRIEF = 9
 
 
@@ -75,13 +75,15 @@ def read_steps(data: Any, states: Box, actions: int) -> Steps:
 
 
 def near(steps: Steps, box: Box) -> Steps:
-    """The steps in the box or in the room that paths from it need; all of them if there are none.
+    """The steps in the box or in the margin that paths from it need; all of them if there are none.
 
     Brief excursions are kept, or noise and chatter would cut runs to pieces at the edge.
     """
     close, loose = (
-        steps.within(Box(box.low - room * box.radius, box.high + room * box.radius, box.periodic))
-        for room in (_ROOM, 4 * _ROOM)
+        steps.within(
+            Box(box.low - margin * box.radius, box.high + margin * box.radius, box.periodic)
+        )
+        for margin in (_MARGIN, 4 * _MARGIN)
     )
     kept = steps.select(close | (loose & ndimage.binary_closing(close, np.ones(_BRIEF, bool))))
     return kept if len(kept.dt) else steps

@@ -7,15 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..arrays import scatter
-from ..compiler import compiled_with
-from ..problem.box import Box
-from ..problem.goal import Goal, Units, find_goal
-from ..problem.plant import Plant
-from .actions import logged_range
-from .scales import time_scales
-from .sliding import slide
-from .steps import Steps, wrapped
+from ipijax.logs.actions import logged_range
+from ipijax.logs.scales import time_scales
+from ipijax.logs.sliding import slide
+from ipijax.logs.steps import Steps, wrapped
+from ipijax.problem.box import Box
+from ipijax.problem.goal import Goal, Units, find_goal
+from ipijax.problem.plant import Plant
+from ipijax.tracing.arrays import scatter
+from ipijax.tracing.compiler import compiled_with
 
 
 class Target(NamedTuple):
@@ -38,15 +38,17 @@ class Target(NamedTuple):
 
 def find_target(plant: Plant, steps: Steps) -> Target:
     """Climb the reward from the best of a spread of states."""
-    box, n, usual = plant.states, plant.states.size, logged_range(steps)
+    box, n, action_range = plant.states, plant.states.size, logged_range(steps)
     states = np.vstack([box.centre, box.at(scatter(255, n, seed=3))])
-    action = np.clip(usual.centre, plant.actions.low, plant.actions.high)
-    goal, units, curvature, peak, best = jax.device_get(_climb(plant, states, action, usual.radius))
+    action = np.clip(action_range.centre, plant.actions.low, plant.actions.high)
+    goal, units, curvature, peak, best = jax.device_get(
+        _climb(plant, states, action, action_range.radius)
+    )
     bends, directions = np.linalg.eigh(np.nan_to_num(curvature))
     flat = np.abs(bends) <= 1e-9 * np.abs(bends).max()
     concave = bool(goal.found and np.all((bends < 0) | flat) and peak >= best - 1e-9 * units.reward)
     if goal.found and flat.any() and plant.discount_rate == 0:
-        scale = np.concatenate([box.radius, usual.radius])
+        scale = np.concatenate([box.radius, action_range.radius])
         peak_point = np.concatenate([goal.state, goal.action])
         point = _rest_point(steps, box, peak_point, scale[:, None] * directions[:, flat])
         goal = Goal(point[:n], point[n:], goal.found)

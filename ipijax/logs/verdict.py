@@ -6,17 +6,17 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
-from ..problem.box import Box
-from ..problem.plant import Plant
-from ..report import numbers
-from ..verdict.result import Code
-from .actions import is_confined
-from .delay import Delay
-from .evidence import Probes, Residuals, deviation
-from .excitation import coverage, reach
-from .ladder import is_local, is_quadratic
-from .planning import Setup
-from .target import Target
+from ipijax.logs.actions import is_confined
+from ipijax.logs.delay import Delay
+from ipijax.logs.evidence import Probes, Residuals, deviation
+from ipijax.logs.excitation import coverage, reach
+from ipijax.logs.levels import is_quadratic
+from ipijax.logs.planning import Setup
+from ipijax.logs.target import Target
+from ipijax.problem.box import Box
+from ipijax.problem.plant import Plant
+from ipijax.tracing.arrays import numbers
+from ipijax.verdict.result import Code, Verdict
 
 # Below this share of the reward, a residual is quadrature error and no richer basis helps.
 _NEGLIGIBLE = 1e-3
@@ -31,14 +31,11 @@ _CURVED = 0.3
 _MOST_DELAY = 0.05
 
 
-class LogVerdict(eqx.Module):
+class LogVerdict(Verdict):
     """The evidence on an answer from logs.
 
     Attributes:
-        code: The outcome.
-        error: The estimated rms error of the value over the box, as a share of its range.
-        residual: The rms Bellman residual of held-out windows, as a share of the reward's spread.
-        misfit: The part of it that white sensor noise does not explain.
+        misfit: The part of the residual that white sensor noise does not explain.
         exact: Whether that part is too small to tell from zero.
         bent: Whether it follows the action in a way that an affine plant's cannot.
         distant: Whether it comes from fitting steps far from the box with too poor a basis.
@@ -49,9 +46,6 @@ class LogVerdict(eqx.Module):
         delay: How much later than logged the actions act, if that is clear, and otherwise zero.
     """
 
-    code: Any
-    error: Any
-    residual: Any
     misfit: Any
     exact: Any
     bent: Any
@@ -63,7 +57,6 @@ class LogVerdict(eqx.Module):
     delay: Any = eqx.field(default_factory=lambda: np.zeros(()))
 
     def lines(self, domain: Box) -> list[tuple[str, str]]:
-        """The evidence in words."""
         beyond = "none of it" if self.exact else f"{float(self.misfit):.2g}"
         region = f"{numbers(domain.low)} to {numbers(domain.high)}"
         side = "later" if self.delay > 0 else "earlier"
@@ -110,14 +103,14 @@ def judge(
     bias = 2 * (misfit + quadrature) * np.std(values[0])
     span = max(np.ptp(values[0]), 1e-7 * np.abs(values[0]).max(), 1e-300)
     error = np.sqrt(np.mean((doubt * deviation(values)) ** 2) + bias**2) / span
-    uncertainty = doubt * _uncertainty(probes.actions, method.plan.usual)
-    covered = coverage(setup.steps, plant.states, _VISITS if is_local(basis) else 1)
-    if is_local(basis):
+    uncertainty = doubt * _uncertainty(probes.actions, method.plan.action_range)
+    covered = coverage(setup.steps, plant.states, _VISITS if basis.local else 1)
+    if basis.local:
         uncovered = covered < 0.9
     else:
         uncovered = reach(setup.steps, plant.states) < (0.05 if exact else 0.3)
         uncovered |= covered < 0.5 and not exact and not is_quadratic(basis)
-    copied = method.model_free and moved.free < _LEAST_FREE and (is_local(basis) or not exact)
+    copied = method.model_free and moved.free < _LEAST_FREE and (basis.local or not exact)
     # Steps far from the box say nothing about it unless the basis fits them too.
     distant = method.plan.everywhere and not exact and misfit > 0.02 and residuals.curve > _CURVED
 
@@ -130,7 +123,7 @@ def judge(
         (not np.isfinite([error, uncertainty]).all(), Code.NUMERICAL),
         (bent and method.needs_affine and misfit > 0.05, Code.NOT_AFFINE),
         (not settled, Code.UNSETTLED),
-        (uncertainty > _MOST_UNCERTAINTY * (1 + is_local(basis)), Code.UNCERTAIN),
+        (uncertainty > _MOST_UNCERTAINTY * (1 + basis.local), Code.UNCERTAIN),
         (_inadmissible(plant, setup, target, probes, bias), Code.INFINITE_COST),
         (misfit > _MOST_MISFIT and tolerance < np.inf, Code.UNEXPLAINED),
         (distant, Code.UNEXPLAINED),
@@ -140,6 +133,8 @@ def judge(
     fields = (
         error,
         residuals.total,
+        np.nan,
+        np.nan,
         misfit,
         exact,
         bent,
@@ -159,9 +154,9 @@ def with_delay(verdict: LogVerdict, delay: Delay) -> LogVerdict:
     return dataclasses.replace(verdict, code=np.array(int(code)), delay=np.array(delay.time))
 
 
-def _uncertainty(actions: np.ndarray, usual: Box) -> float:
+def _uncertainty(actions: np.ndarray, action_range: Box) -> float:
     """In units of the logged actions. A policy that hardly acts is not judged against itself."""
-    scaled = actions / usual.radius
+    scaled = actions / action_range.radius
     size = np.mean(np.linalg.norm(scaled[0] - scaled[0].mean(0), axis=1))
     return float(np.mean(np.linalg.norm(deviation(scaled), axis=1)) / max(size, 0.02))
 
@@ -170,9 +165,9 @@ def _held_back(plant: Plant, setup: Setup, probes: Probes) -> bool:
     """Whether the policy would take actions beyond those that its critic knows of."""
     if not is_confined(setup.method):
         return False
-    usual, limits, u = setup.method.plan.usual, plant.actions, probes.actions[0]
-    below = (u == usual.low) & (usual.low > limits.low)
-    above = (u == usual.high) & (usual.high < limits.high)
+    action_range, limits, u = setup.method.plan.action_range, plant.actions, probes.actions[0]
+    below = (u == action_range.low) & (action_range.low > limits.low)
+    above = (u == action_range.high) & (action_range.high < limits.high)
     return bool(np.mean((below | above).any(axis=1)) > 0.05)
 
 
@@ -196,7 +191,7 @@ def _inadmissible(plant: Plant, setup: Setup, target: Target, probes: Probes, bi
         return True
     if not target.concave or (rate and not is_quadratic(setup.method.basis)):
         return False
-    if is_local(setup.method.basis) or any(plant.states.periodic):
+    if setup.method.basis.local or any(plant.states.periodic):
         return False
     bends, directions = np.linalg.eigh(probes.curvatures[0])
     along = directions[:, -1] @ probes.curvatures @ directions[:, -1]

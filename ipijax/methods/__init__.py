@@ -1,10 +1,10 @@
 """The five policy iterations. A new method is one subclass of `Method`."""
 
-from .base import Method
-from .iapi import IAPI
-from .icpi import ICPI
-from .iepi import IEPI
-from .ipi import IPI
-from .iqpi import IQPI
+from ipijax.interfaces.method import Method
+from ipijax.methods.iapi import IAPI
+from ipijax.methods.icpi import ICPI
+from ipijax.methods.iepi import IEPI
+from ipijax.methods.ipi import IPI
+from ipijax.methods.iqpi import IQPI
 
 __all__ = ["IAPI", "ICPI", "IEPI", "IPI", "IQPI", "Method"]

@@ -10,16 +10,20 @@ import numpy as np
 import optax
 from jax import Array
 
-from ..arrays import scatter
-from ..bases import Basis, Network, Polynomials
-from ..checks import as_count, as_counts
-from ..compiler import total
-from ..improvement.actor import Actor, train
-from ..improvement.policies import BestOfTable
-from ..problem.box import Box
-from ..problem.plant import Plant
-from .base import OffPolicy, Policy, optional
-from .plan import Weights
+from ipijax.critics import Basis, Critic, Polynomials
+from ipijax.critics.improvement.actor import Actor, train
+from ipijax.critics.improvement.policies import BestOfTable
+from ipijax.interfaces.method import OffPolicy
+from ipijax.interfaces.plan import Weights
+from ipijax.interfaces.settings import optional
+from ipijax.problem.box import Box
+from ipijax.problem.plant import Plant
+from ipijax.tracing.arrays import scatter
+from ipijax.tracing.checks import as_count, as_counts
+from ipijax.tracing.compiler import total
+from ipijax.tracing.types import (
+    Policy,
+)
 
 _ADAM = optax.adam(3e-3)
 
@@ -46,6 +50,7 @@ class ActionDependent(OffPolicy):
     anchors: Any = eqx.field(static=True, default=None, converter=optional(as_counts, "anchors"))
 
     model_free: ClassVar[bool] = True
+    fits_actions: ClassVar[bool] = True
 
     def __check_init__(self) -> None:
         if self.optimizer is not None and not hasattr(self.optimizer, "update"):
@@ -58,31 +63,33 @@ class ActionDependent(OffPolicy):
     def gain(self) -> Array:
         """The advantage, up to a term in x alone, over the critic's action-dependent part."""
 
-    def complete(self, plant: Plant, usual: Box) -> Self:
-        degree = 2 if plant.action_degree <= 2 else 6 if usual.size == 1 else 4
+    def complete(self, plant: Plant, action_range: Box) -> Self:
+        degree = 2 if plant.action_degree <= 2 else 6 if action_range.size == 1 else 4
         basis = self.action_basis or Polynomials(degree)
         # A half-trained network's maximiser may lie anywhere; an actor moves there only slowly.
-        optimizer, steps = (_ADAM, 4) if isinstance(self.basis, Network) else (None, 100)
+        optimizer, steps = (None, 100) if self.basis is None or self.basis.linear else (_ADAM, 4)
         return dataclasses.replace(
             self,
-            action_basis=basis.place(usual),
+            action_basis=basis.place(action_range),
             optimizer=self.optimizer or optimizer,
             actor_steps=self.actor_steps or steps,
         )
 
-    def trial_actions(self, usual: Box, states: int) -> Array:
-        each, m = min(self.action_basis.count + 1, 8), usual.size
+    def for_logs(self, action_degree: int) -> Self:
+        basis = self.action_basis or Polynomials(action_degree)
+        return dataclasses.replace(self, action_basis=basis)
+
+    def trial_actions(self, action_range: Box, states: int) -> Array:
+        each, m = min(self.action_basis.count + 1, 8), action_range.size
         shares = scatter(each, m)[None] + np.random.default_rng(0).random((states, 1, m))
-        return usual.at(shares % 1)
+        return action_range.at(shares % 1)
 
     def action_degrees(self, actions: int) -> tuple[int, ...]:
-        if isinstance(self.action_basis, Polynomials):
-            # Terms of high order in the action alone must survive a low degree in the state.
-            return tuple(min(degree, 2) for degree in self.action_basis.degrees)
-        return (0,) * self.action_basis.count
+        # Terms of high order in the action alone must survive a low degree in the state.
+        return tuple(min(degree, 2) for degree in self.action_basis.degrees)
 
     def blank(self, plant: Plant) -> Weights:
-        actor = None if self.optimizer is None else self._actor_basis.initial(plant.actions.size)
+        actor = None if self.optimizer is None else self._actor_basis.init(plant.actions.size)
         return super().blank(plant)._replace(actor=actor)
 
     def improve(self, critic: Any, plant: Plant, actor: Any = None) -> Weights:
@@ -104,8 +111,8 @@ class ActionDependent(OffPolicy):
         return BestOfTable(self.basis, self.action_basis, weights.critic, self.gain, maximiser)
 
     @property
-    def _actor_basis(self) -> Basis:
-        return self.basis.as_actor(self.plan.usual.radius)
+    def _actor_basis(self) -> Critic:
+        return self.basis.as_actor(self.plan.action_range.radius)
 
     def action_features(self, actions: Array) -> Array:
         return jax.vmap(self.action_basis.features)(actions)
@@ -114,11 +121,11 @@ class ActionDependent(OffPolicy):
 class OverActions(eqx.Module):
     """The critic's action-dependent part, times a scale."""
 
-    basis: Basis
+    basis: Critic
     action_basis: Basis
     critic: Any
     scale: Array
 
     def __call__(self, x: Array, u: Array) -> Array:
-        outputs = self.basis.combine(self.critic, x)[-self.action_basis.count :]
+        outputs = self.basis.apply(self.critic, x)[-self.action_basis.count :]
         return self.scale * total(outputs * self.action_basis.features(u))

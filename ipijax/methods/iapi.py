@@ -7,19 +7,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..arrays import chunked_map
-from ..compiler import total
-from ..fitters.rows import Rows
-from ..problem.plant import Plant
-from ..windows.window import Window
-from .action_dependent import ActionDependent, OverActions
-from .base import Policy
+from ipijax.critics.rows import Rows
+from ipijax.flow.window import Window
+from ipijax.methods.action_dependent import ActionDependent, OverActions
+from ipijax.problem.plant import Plant
+from ipijax.tracing.arrays import chunked_map
+from ipijax.tracing.compiler import total
+from ipijax.tracing.types import (
+    Policy,
+)
 
 
 class IAPI(ActionDependent):
     """Equation (39) with Z = R − a(x, U) + a(x, π(x)), under a(x, π(x)) = 0, equation (40).
 
-    The advantage a is learned beside v and maximised, so no model is needed. See `Method`,
+    The advantage a is learned beside v and maximised, so no model is needed. See `Settings`,
     `OffPolicy` and `ActionDependent` for the settings.
     """
 

@@ -9,22 +9,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..checks import is_traced, optional_floats
-from ..compiler import total
-from ..fitters.rows import Rows
-from ..improvement.policies import FromSlope
-from ..problem.box import Box
-from ..problem.plant import Plant
-from ..windows.window import Window
-from .base import OffPolicy, Outputs, Policy
-from .plan import Weights
+from ipijax.critics.improvement.policies import FromSlope
+from ipijax.critics.rows import Rows
+from ipijax.flow.window import Window
+from ipijax.interfaces.method import OffPolicy, Outputs
+from ipijax.interfaces.plan import Weights
+from ipijax.problem.box import Box
+from ipijax.problem.plant import Plant
+from ipijax.tracing.checks import is_traced, optional_floats
+from ipijax.tracing.compiler import total
+from ipijax.tracing.types import (
+    Policy,
+)
 
 
 class ICPI(OffPolicy):
     """Equation (39) with Z = R(x, π) − c(x)·(U − π(x)), equation (52); then π = σ(c), (53).
 
     The C-function c = F_c'∇v is learned beside v, so no model is needed. The dynamics must be
-    affine in the action and the reward `Separable`. See `Method` and `OffPolicy` for the other
+    affine in the action and the reward `Separable`. See `Settings` and `OffPolicy` for the other
     settings.
 
     Args:
@@ -62,10 +65,10 @@ class ICPI(OffPolicy):
             )
         return super().bind(plant)
 
-    def trial_actions(self, usual: Box, states: int) -> Array:
+    def trial_actions(self, action_range: Box, states: int) -> Array:
         if self.actions is not None:
-            return self.actions.reshape(1, -1, usual.size)
-        return usual.at(np.eye(usual.size + 1, usual.size, -1))[None]
+            return self.actions.reshape(1, -1, action_range.size)
+        return action_range.at(np.eye(action_range.size + 1, action_range.size, -1))[None]
 
     def action_degrees(self, actions: int) -> tuple[int, ...]:
         return (0, *[1] * actions)
@@ -78,7 +81,7 @@ class ICPI(OffPolicy):
         return Rows(window.x, weights, total(integral * jax.vmap(plant.reward)(window.x, target)))
 
     def readout(self, u: Array, reference: Array) -> Array:
-        return jnp.append(1.0, (u - reference) / self.plan.usual.radius)
+        return jnp.append(1.0, (u - reference) / self.plan.action_range.radius)
 
     def policy(self, weights: Weights, plant: Plant) -> Policy:
         return FromSlope(
@@ -91,4 +94,4 @@ class ICPI(OffPolicy):
     @property
     def _scale(self) -> Array:
         """c over the critic's outputs, which are all in the value's units."""
-        return 1 / (self.time_scale * self.plan.usual.radius)
+        return 1 / (self.time_scale * self.plan.action_range.radius)

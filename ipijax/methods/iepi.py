@@ -1,26 +1,24 @@
 """Integral explorized policy iteration: algorithms 4a and 4b."""
 
 import jax
-from jax import Array
 
-from ..compiler import total
-from ..fitters.rows import Rows
-from ..problem.box import Box
-from ..problem.plant import Plant
-from ..windows.window import Window
-from .base import OffPolicy, Policy
+from ipijax.critics.rows import Rows
+from ipijax.flow.window import Window
+from ipijax.interfaces.method import OffPolicy
+from ipijax.problem.plant import Plant
+from ipijax.tracing.compiler import total
+from ipijax.tracing.types import (
+    Policy,
+)
 
 
 class IEPI(OffPolicy):
     """Equation (50), with Z = R(x, π) − ∇v·(f_c(x, U) − f_c(x, π)).
 
     The correction makes up for following the behaviour and not the policy. It needs the coupling
-    but not the drift; for affine dynamics it is algorithm 4b's. See `Method` and `OffPolicy` for
+    but not the drift; for affine dynamics it is algorithm 4b's. See `Settings` and `OffPolicy` for
     the settings.
     """
-
-    def trial_actions(self, usual: Box, states: int) -> Array:
-        return usual.centre[None, None, :]
 
     def row(self, window: Window, policy: Policy, plant: Plant) -> Rows:
         rate, coupling = plant.discount_rate, jax.vmap(plant.coupling)

@@ -3,18 +3,21 @@
 import jax
 import numpy as np
 
-from ..compiler import total
-from ..fitters.rows import Rows
-from ..problem.plant import Plant
-from ..windows.window import Window
-from .base import Method, Policy
+from ipijax.critics.rows import Rows
+from ipijax.flow.window import Window
+from ipijax.interfaces.method import Method
+from ipijax.problem.plant import Plant
+from ipijax.tracing.compiler import total
+from ipijax.tracing.types import (
+    Policy,
+)
 
 
 class IPI(Method):
     """v(X₀) = ∫ γᵗ R dt + γ^Δt v(X_Δt) along the policy's own paths, equation (21).
 
     It improves by (26), which needs the coupling but not the drift. With ``Polynomials(2)`` on a
-    linear-quadratic problem this is algorithm 1b. See `Method` for the settings.
+    linear-quadratic problem this is algorithm 1b. See `Settings` for the settings.
     """
 
     def row(self, window: Window, policy: Policy, plant: Plant) -> Rows:

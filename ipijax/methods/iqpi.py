@@ -9,20 +9,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..checks import is_traced, optional_floats, require_positive
-from ..compiler import total
-from ..fitters.rows import Rows
-from ..problem.box import Box
-from ..problem.plant import Plant
-from ..windows.window import Window
-from .action_dependent import ActionDependent, OverActions
-from .base import Policy
+from ipijax.critics.rows import Rows
+from ipijax.flow.window import Window
+from ipijax.methods.action_dependent import ActionDependent, OverActions
+from ipijax.problem.box import Box
+from ipijax.problem.plant import Plant
+from ipijax.tracing.checks import is_traced, optional_floats, require_positive
+from ipijax.tracing.compiler import total
+from ipijax.tracing.types import (
+    Policy,
+)
 
 
 class IQPI(ActionDependent):
     """Equation (42) with Z = κ₁R − κ₂q(x, U) + κ₃q(x, π(x)), where κ₃ = κ₂ − ln(β/γ).
 
-    One function q = κ₁(v + a/κ₂) is learned and maximised, so no model is needed. See `Method`,
+    One function q = κ₁(v + a/κ₂) is learned and maximised, so no model is needed. See `Settings`,
     `OffPolicy` and `ActionDependent` for the other settings.
 
     Args:
@@ -49,15 +51,22 @@ class IQPI(ActionDependent):
     def gain(self) -> Array:
         return self.kappa2
 
-    def complete(self, plant: Plant, usual: Box) -> Self:
+    def complete(self, plant: Plant, action_range: Box) -> Self:
         default = 1 / self.time_scale
         if self.beta is not None:
             simplified = jnp.log(self.beta) + plant.discount_rate
             default = jnp.where(jnp.abs(simplified) > 1e-9 * default, simplified, default)
         given = [kappa for kappa in (self.kappa1, self.kappa2) if kappa is not None] or [default]
         return dataclasses.replace(
-            super().complete(plant, usual), kappa1=given[0], kappa2=given[-1]
+            super().complete(plant, action_range), kappa1=given[0], kappa2=given[-1]
         )
+
+    def for_logs(self, action_degree: int) -> Self:
+        method = super().for_logs(action_degree)
+        if (self.beta, self.kappa1, self.kappa2) != (None,) * 3:
+            return method
+        # A large κ keeps the kinks of the advantage out of the part of q that holds the value.
+        return dataclasses.replace(method, kappa2=64 / self.time_scale)
 
     def row(self, window: Window, policy: Policy, plant: Plant) -> Rows:
         # The critic is q/κ₁, so this is (42) divided by κ₁.

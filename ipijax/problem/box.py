@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..arrays import clip
-from ..checks import as_floats, is_traced
+from ipijax.tracing.arrays import clip
+from ipijax.tracing.checks import as_floats, is_traced
 
 
 class Box(eqx.Module):

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..checks import constant, is_traced
-from ..compiler import compiled, compiled_with
-from ..linalg import damped_solve, find_root
-from .plant import Plant
+from ipijax.problem.plant import Plant
+from ipijax.tracing.checks import constant, is_traced
+from ipijax.tracing.compiler import compiled, compiled_with
+from ipijax.tracing.linalg import damped_solve, find_root
 
 
 class Goal(NamedTuple):

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..checks import as_floats, is_traced
-from ..compiler import total
+from ipijax.tracing.checks import as_floats, is_traced
+from ipijax.tracing.compiler import total
 
 
 class QuadraticPenalty(eqx.Module):

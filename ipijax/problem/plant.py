@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..arrays import clip
-from ..checks import as_floats, is_traced, require_x64
-from .box import Box
-from .expression import Expression, Formula
-from .penalties import Penalty, SaturatingPenalty
-from .problem import Problem, numbers_as_arrays
-from .structure import ControlAffine, Decomposed, Separable
+from ipijax.problem.box import Box
+from ipijax.problem.penalties import Penalty, SaturatingPenalty
+from ipijax.problem.problem import Problem, numbers_as_arrays
+from ipijax.problem.structure import ControlAffine, Decomposed, Separable
+from ipijax.tracing.arrays import clip
+from ipijax.tracing.checks import as_floats, is_traced, require_x64
+from ipijax.tracing.expression import Expression, Formula
 
 _MOST_INFERRED_ACTIONS = 32
 

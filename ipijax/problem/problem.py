@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..checks import as_floats, is_traced
-from .box import Box
-from .structure import Separable, as_pytree
+from ipijax.problem.box import Box
+from ipijax.problem.structure import Separable, as_pytree
+from ipijax.tracing.checks import as_floats, is_traced
 
 
 class Problem(eqx.Module):

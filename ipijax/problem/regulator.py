@@ -14,12 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..arrays import clip, scatter
-from ..compiler import compiled_with
-from ..linalg import find_root, singly
-from .box import Box
-from .goal import Goal, Units
-from .plant import Plant
+from ipijax.problem.box import Box
+from ipijax.problem.goal import Goal, Units
+from ipijax.problem.plant import Plant
+from ipijax.tracing.arrays import clip, scatter
+from ipijax.tracing.compiler import compiled_with
+from ipijax.tracing.linalg import find_root, singly
 
 # Steady states are sought from boxes this many times as wide, since the best may lie outside.
 _SEARCH_WIDTHS = np.array([1.0, 1, 3, 3, 9, 9])

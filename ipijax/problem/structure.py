@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .penalties import Penalty
+from ipijax.problem.penalties import Penalty
 
 
 class _Parted(eqx.Module):

@@ -2,24 +2,27 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 
-from ..bases import Grid
-from ..core.attempt import Attempt, Task, attempt, concluded
-from ..core.rounds import opening_inertia
-from ..fitters.collocation import Collocation
-from ..methods.base import Method, Policy
-from ..progress import Progress
-from ..verdict.result import Code
-from .domain import along_paths, resuming, roomy, visited_states, watching
-from .grading import graded, grid_domain, shared_out
-from .ladder import Rung, scouting_grid
-from .planning import collocates, planned
-from .standings import Standings, admissible, error
-from .survey import Survey
+from ipijax.core.rounds import first_continuation
+from ipijax.critics import Grid
+from ipijax.interfaces.method import Method
+from ipijax.search.attempt import Attempt, Task, attempt, concluded
+from ipijax.search.domain import along_paths, resuming, visited_states, watching, widened_domain
+from ipijax.search.grading import graded, grid_domain, shared_out
+from ipijax.search.levels import Level, scouting_grid
+from ipijax.search.planning import planned
+from ipijax.search.progress import Progress
+from ipijax.search.schemes import SCHEMES, Scheme, scheme_of
+from ipijax.search.standings import Standings, admissible, error
+from ipijax.search.survey import Survey
+from ipijax.tracing.types import (
+    Policy,
+)
+from ipijax.verdict.result import Code
 
 _MOST_MOVES = 3
 # Paths are seen only now and then, and a network has learned from states well around them.
@@ -48,33 +51,34 @@ class Candidates:
     scout: Attempt | None = None
     learner: Method | None = None
 
-    def make(self, rung: Rung, guide: Attempt | None) -> Attempt:
+    def make(self, level: Level, guide: Attempt | None) -> Attempt:
         """The best attempt with one basis."""
-        if isinstance(rung.basis, Grid) and collocates(self.method):
-            return self._on_grid(rung.basis)
-        if not rung.basis.linear:
-            return self._trained(rung)
-        best, aim = self._on_domain(rung, guide), min(self.task.tolerance / 10, 1e-6)
+        scheme = scheme_of(level.basis, self.method, self.scales)
+        if scheme.scouts:
+            return self._on_grid(cast(Grid, level.basis))
+        if scheme.roams:
+            return self._trained(level)
+        best, aim = self._on_domain(level, guide), min(self.task.tolerance / 10, 1e-6)
         for move in range(_MOST_MOVES):
             confined = best.verdict.leaves < (0.01 if guide or move else 1e-9)
             if not admissible(best) or error(best) <= aim or self.progress.expired:
                 break
-            if (move and error(best) > rung.hopeless) or (confined and not self._unanchored(best)):
+            if (move and error(best) > level.hopeless) or (confined and not self._unanchored(best)):
                 break
-            moved = self._on_domain(rung, best)
+            moved = self._on_domain(level, best)
             stalled = error(moved) > 0.7 * error(best)
             best = self.standings.better(best, moved)
             if stalled:
                 break
         return best
 
-    def _trained(self, rung: Rung) -> Attempt:
+    def _trained(self, level: Level) -> Attempt:
         """A network's samples go where its paths go, so its domain is known only afterwards."""
         plant, optimise = self.task.plant, self.task.rounds != 0
-        if rung.rounds and self.learner:
-            method = self.learner.with_plan(fitter=self.learner.plan.fitter.continued(rung.rounds))
+        if level.rounds and self.learner:
+            method = self.learner.with_plan(fitter=self.learner.plan.fitter.continued(level.rounds))
         else:
-            method = self.method.replace(basis=rung.basis)
+            method = self.method.replace(basis=level.basis)
             method = planned(plant, method, self.scales, plant.states, optimise)
         found = self._run(method, self._initial)
         if found.run is None or method.plan.source.evaluates:
@@ -84,7 +88,7 @@ class Candidates:
         if not admissible(found):
             self.learner = self.learner and watching(self.learner, found)
             return found
-        method = method.with_plan(domain=roomy(plant, found, _SPARE))
+        method = method.with_plan(domain=widened_domain(plant, found, _SPARE))
         return on_host(concluded(self.task, method, found.initial, found.run))
 
     def _on_grid(self, grid: Grid) -> Attempt:
@@ -116,33 +120,42 @@ class Candidates:
         away = np.any(np.abs(box.offset(rest, goal)) > 0.1 * box.radius)
         return rest if away and scout.verdict.gathers > 0.5 else goal
 
-    def _on_domain(self, rung: Rung, guide: Attempt | None, monotone: bool = False) -> Attempt:
-        plant = self.task.plant
-        domain = plant.states if guide is None else roomy(plant, guide)
-        method, optimise = self.method.replace(basis=rung.basis), self.task.rounds != 0
-        method = planned(plant, method, self.scales, domain, optimise, monotone, rung.ridge)
+    def _on_domain(
+        self, level: Level, guide: Attempt | None, steadier: Scheme | None = None
+    ) -> Attempt:
+        plant, scheme = (
+            self.task.plant,
+            steadier or scheme_of(level.basis, self.method, self.scales),
+        )
+        domain = plant.states if guide is None else widened_domain(plant, guide)
+        method, optimise = self.method.replace(basis=level.basis), self.task.rounds != 0
+        method = planned(plant, method, self.scales, domain, optimise, scheme, level.ridge)
         if guide is not None:
             method = method.with_plan(stiff=guide.method.plan.stiff)
             method = self._anchored(along_paths(plant, method, guide), guide)
-        found = self._from_starts(method, guide, rung.hopeless == np.inf)
-        if rung.hopeless < np.inf or self.progress.expired:
+        found = self._from_starts(method, guide, level.hopeless == np.inf, scheme.patient)
+        if level.hopeless < np.inf or self.progress.expired:
             return found
         wandered = found.run and not found.run.differentiable and error(found) > self.task.tolerance
-        if wandered and type(method.plan.fitter) is Collocation:
-            found = self.standings.better(found, self._on_domain(rung, guide, monotone=True))
-        if found.verdict.code == Code.UNDECIDED and not method.plan.stiff and not monotone:
-            return self._from_starts(method.with_plan(stiff=True), guide, True)
+        if wandered and scheme.steadier:
+            found = self.standings.better(
+                found, self._on_domain(level, guide, SCHEMES[scheme.steadier])
+            )
+        if found.verdict.code == Code.UNDECIDED and not method.plan.stiff and not steadier:
+            return self._from_starts(method.with_plan(stiff=True), guide, True, scheme.patient)
         return found
 
-    def _from_starts(self, method: Method, guide: Attempt | None, persistent: bool) -> Attempt:
+    def _from_starts(
+        self, method: Method, guide: Attempt | None, persistent: bool, patient: bool
+    ) -> Attempt:
         """Try ever more careful starts until one gives an admissible policy."""
         if self.task.rounds == 0:
             return self._run(method, self._initial)
         best = None
-        for start, policy in self._starts(method, guide, persistent):
+        for start, policy in self._starts(method, guide, persistent, patient):
             found = self._run(start, policy)
             best = self.standings.better(found, best)
-            # Weights that neither settled nor pass may have wandered; inertia steadies them.
+            # Weights that neither settled nor pass may have wandered; continuation steadies them.
             settled = found.run is not None and found.run.differentiable
             accurate = settled or error(found) <= self.task.tolerance or not persistent
             if (admissible(found) and accurate) or self.progress.expired:
@@ -151,18 +164,21 @@ class Candidates:
         return best
 
     def _starts(
-        self, method: Method, guide: Attempt | None, persistent: bool
+        self, method: Method, guide: Attempt | None, persistent: bool, patient: bool
     ) -> Iterator[tuple[Method, Policy]]:
-        """The plain iteration first, then with inertia, then with inertia that fades slowly."""
-        inertia, policy = opening_inertia(method.time_scale), self._initial
+        """The plain iteration first, then with continuation, then with continuation that fades slowly."""
+        continuation, policy = first_continuation(method.time_scale), self._initial
         if guide is not None:
             method = resuming(method, guide)
         yield method, policy
-        if method.plan.fitter.scheduled or (guide is not None and not persistent):
+        if method.plan.fitter.incremental or (guide is not None and not persistent):
             return
-        yield method.with_plan(inertia=inertia), policy
-        if persistent and guide is None and not isinstance(method.plan.fitter, Collocation):
-            slowly = {"inertia": 4 * inertia, "decay": np.array(0.85)}
+        regulator = self.task.regulator
+        if guide is None and self.task.policy and regulator and regulator.exists:
+            yield method, regulator  # The user's policy may lead out of the domain.
+        yield method.with_plan(continuation=continuation), policy
+        if persistent and guide is None and patient:
+            slowly = {"continuation": 4 * continuation, "decay": np.array(0.85)}
             yield method.with_plan(rounds=2 * method.plan.rounds, **slowly), policy
 
     @property

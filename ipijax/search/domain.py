@@ -1,4 +1,4 @@
-"""Room for paths that leave the box, and carrying an answer over to a new basis or domain."""
+"""Widening the domain for paths that leave the box, and carrying an answer over to it."""
 
 from typing import Any
 
@@ -6,21 +6,20 @@ import jax
 import numpy as np
 from jax import Array
 
-from ..arrays import Points, chunked_map
-from ..bases import Splines
-from ..compiler import compiled
-from ..core.attempt import Attempt, bench_of
-from ..methods.base import Method
-from ..methods.plan import Weights
-from ..problem.box import Box
-from ..problem.plant import Plant
+from ipijax.interfaces.method import Method
+from ipijax.interfaces.plan import Weights
+from ipijax.problem.box import Box
+from ipijax.problem.plant import Plant
+from ipijax.search.attempt import Attempt, bench_of
+from ipijax.tracing.arrays import Points, chunked_map
+from ipijax.tracing.compiler import compiled
 
 _MARGIN = 0.1
 _MOST_GROWTH = 4.0  # Half-widths of the box, on each side.
 _MOST_BATCHES = 4
 
 
-def roomy(plant: Plant, attempt: Attempt, margin: float = _MARGIN) -> Box:
+def widened_domain(plant: Plant, attempt: Attempt, margin: float = _MARGIN) -> Box:
     """The box, widened on the sides where the attempt's paths leave it."""
     box, verdict = plant.states, jax.device_get(attempt.verdict)
     below, above = box.low - verdict.low, verdict.high - box.high
@@ -46,7 +45,7 @@ def along_paths(plant: Plant, method: Method, attempt: Attempt) -> Method:
     a tiny part of the widened box.
     """
     starts = method.plan.starts
-    if starts.grid is not None or isinstance(method.basis, Splines):
+    if starts.grid is not None or method.basis.compact:
         return method
     count, visited = len(starts.states), np.zeros((0, plant.states.size))
     bench = bench_of(plant, attempt.method)
@@ -88,7 +87,7 @@ def _project(new: Any, old: Any, weights: Weights, states: Array) -> Weights:
         if matrix is None:
             return None
         return new.project(
-            lambda points: chunked_map(lambda x: old.combine(matrix, x), points), states
+            lambda points: chunked_map(lambda x: old.apply(matrix, x), points), states
         )
 
     return Weights(*map(carried, weights))

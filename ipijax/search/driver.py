@@ -7,22 +7,22 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..bases import Polynomials
-from ..core.attempt import Attempt, Task, baselines, bench_of, contested, judged
-from ..flow.paths import Paths
-from ..improvement.regulated import unregulated
-from ..methods.base import Method
-from ..methods.plan import Horizon
-from ..problem.regulator import RiccatiValue
-from ..progress import Progress
-from ..verdict.judge import MOST_REGRET
-from ..verdict.result import Code
-from .candidates import Candidates, on_host
-from .ladder import Family, Rung, families
-from .memory import TooLarge
-from .standings import Standings, admissible, error, rejected
-from .survey import Survey
-from .unbounded import is_unbounded
+from ipijax.critics import Polynomials
+from ipijax.critics.improvement.regulated import unregulated
+from ipijax.flow.paths import Paths
+from ipijax.interfaces.method import Method
+from ipijax.interfaces.plan import Horizon
+from ipijax.problem.regulator import RiccatiValue
+from ipijax.search.attempt import Attempt, Task, baselines, bench_of, contested, judged
+from ipijax.search.candidates import Candidates, on_host
+from ipijax.search.levels import Family, Level, families
+from ipijax.search.memory import TooLarge
+from ipijax.search.progress import Progress
+from ipijax.search.standings import Standings, admissible, error, rejected
+from ipijax.search.survey import Survey
+from ipijax.search.unbounded import is_unbounded
+from ipijax.verdict.judge import MOST_REGRET
+from ipijax.verdict.result import Code
 
 # A value that looks ahead follows the loop until all but this share of each return is earned.
 _LEFT_TO_CRITIC = 1e-3
@@ -49,7 +49,9 @@ class Search:
     def run(self, converged_only: bool) -> Attempt:
         """The best attempt. ``converged_only`` allows bases whose rounds are not the paper's."""
         task, best = self._task, None
-        shapes = self._method.replace(time_scale=1.0).complete(task.plant, self._scales.usual)
+        shapes = self._method.replace(time_scale=1.0).complete(
+            task.plant, self._scales.action_range
+        )
         for family in families(
             shapes, task, float(self._scales.slow_time), self._budget, converged_only
         ):
@@ -64,20 +66,24 @@ class Search:
     def _refined(self, family: Family, best: Attempt | None) -> Attempt:
         """The best of the earlier attempts and this family's, which is left when it stalls."""
         errors: list[float] = []
-        for rung in family.rungs:
+        regrets: list[float] = []
+        for level in family.levels:
             if best and self._progress.expired:
                 break
-            if best and admissible(best) and error(best) <= rung.error:
-                if self._task.regulator is None or rung.regret == np.inf:
+            if best and admissible(best) and error(best) <= level.error:
+                if self._task.regulator is None or level.regret == np.inf:
                     break
                 best = self._contest(best)
-                if best.verdict.regret <= rung.regret:
+                if best.verdict.regret <= level.regret:
                     best = self._with_regret(best)
-                if not rejected(best) and best.verdict.regret <= rung.regret:
+                regrets.append(float(best.verdict.regret))
+                if not rejected(best) and (
+                    regrets[-1] <= level.regret or family.levels_off(regrets)
+                ):
                     break
             guides = best and admissible(best) and best.method.basis.linear
             try:
-                found = self._candidates.make(rung, best if guides else None)
+                found = self._candidates.make(level, best if guides else None)
             except TooLarge:
                 if best is None:
                     raise
@@ -92,11 +98,11 @@ class Search:
     def _guided(self, failed: Attempt) -> Attempt:
         """Try the user's basis again from a quadratic's answer, which knows where paths go."""
         basis = self._method.basis
-        coarse = isinstance(basis, Polynomials) and basis.degree <= 2
-        if coarse or failed.method.plan.fitter.scheduled or self._task.rounds == 0:
+        coarse = basis.polynomial_degree <= 2
+        if coarse or failed.method.plan.fitter.incremental or self._task.rounds == 0:
             return failed
-        guide = self._candidates.make(Rung(Polynomials(2)), None)
-        again = self._candidates.make(Rung(basis), guide) if admissible(guide) else None
+        guide = self._candidates.make(Level(Polynomials(2)), None)
+        again = self._candidates.make(Level(basis), guide) if admissible(guide) else None
         return self._standings.better(failed, again)
 
     def _hopeless(self, found: Attempt) -> Attempt | None:
@@ -159,7 +165,7 @@ class Search:
             other = self._with_regret(self._no_worse_than_baselines(self._passed))
             best = best if rejected(other) else other
         rough = admissible(best) and error(best) > self._task.tolerance
-        if not (rough and (automatic or best.method.plan.fitter.scheduled)):
+        if not (rough and (automatic or best.method.plan.fitter.incremental)):
             return best
         ahead = self._looking_ahead(best)
         verdict = {name: getattr(ahead.verdict, name) for name in ("error", "worst")}

@@ -8,13 +8,13 @@ import numpy as np
 from jax import Array
 from scipy.ndimage import gaussian_filter1d
 
-from ..arrays import scatter
-from ..bases import Grid
-from ..bases.grid import MOST_GRADING
-from ..compiler import compiled_with
-from ..core.attempt import Attempt
-from ..problem.box import Box
-from ..problem.plant import Plant
+from ipijax.critics import Grid
+from ipijax.critics.grid import MOST_GRADING
+from ipijax.problem.box import Box
+from ipijax.problem.plant import Plant
+from ipijax.search.attempt import Attempt
+from ipijax.tracing.arrays import scatter
+from ipijax.tracing.compiler import compiled_with
 
 # In widths on each side: how far a first grid looks beyond the box, and a later one beyond paths.
 _SURVEYED, _MARGIN = 1.5, 0.2

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ..core.attempt import Attempt
-from ..verdict.result import Code
+from ipijax.search.attempt import Attempt
+from ipijax.verdict.result import Code
 
 _UNTELLING = (Code.NUMERICAL, Code.UNDECIDED)
 # Mean returns closer than this share of the mean cost differ by the error of simulation.

@@ -9,14 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..arrays import rms, scatter
-from ..checks import constant, is_traced
-from ..compiler import compiled_with
-from ..problem.box import Box
-from ..problem.goal import Goal, Units, find_goal
-from ..problem.plant import Plant
-from ..problem.regulator import Regulator, find_regulator
-from ..report import numbers
+from ipijax.problem.box import Box
+from ipijax.problem.goal import Goal, Units, find_goal
+from ipijax.problem.modes import Modes
+from ipijax.problem.plant import Plant
+from ipijax.problem.regulator import Regulator, find_regulator
+from ipijax.tracing.arrays import numbers, rms, scatter
+from ipijax.tracing.checks import constant, is_traced
+from ipijax.tracing.compiler import compiled_with
+from ipijax.tracing.types import (
+    Scalar,
+)
 
 # Beyond these ratios of times an implicit solver is the faster for adaptive paths, and for the
 # few long steps of the trajectory optimiser.
@@ -32,20 +35,22 @@ class Survey(NamedTuple):
     """What probing the problem shows.
 
     Attributes:
-        usual: The finite range of actions that matter.
+        action_range: The finite range of actions that matter.
         units: Typical sizes. The time is that of the fastest motion.
         slow_time: The time of the slowest motion, or the discount's if that is shorter.
         goal: The equilibrium at which the reward is stationary, if there is one.
         best_reward: The reward there if no state has more, and otherwise NaN.
         regulator: LQR at the best steady state, if it was asked for.
+        modes: The coordinates in which to optimise paths.
     """
 
-    usual: Box
+    action_range: Box
     units: Units
     slow_time: Array
     goal: Goal
     best_reward: Array
     regulator: Regulator | None
+    modes: Modes = Modes()
 
     def describe(self) -> str:
         """The findings in words."""
@@ -54,6 +59,11 @@ class Survey(NamedTuple):
             return times
         gain = "with" if self.regulator.exists else "without"
         return f"{times}; best steady state {numbers(self.goal.state)}, {gain} a Riccati gain"
+
+    @property
+    def level(self) -> Scalar:
+        """The value of resting at the best steady state, or zero if that was not sought."""
+        return np.zeros(()) if self.regulator is None else self.regulator.level
 
     @property
     def stiffness(self) -> float:
@@ -76,8 +86,8 @@ def survey(plant: Plant, regulate: bool = False) -> Survey:
         (low, high), units, slow_time, guess, most = _probe(fixed)
         regulator = find_regulator(fixed, guess, units) if regulate else None
         goal = find_goal(fixed, guess, units) if regulator is None else regulator.goal
-    usual = _within(low, high, plant.actions)
-    return Survey(usual, units, slow_time, goal, _peak(fixed, goal, most), regulator)
+    action_range = _within(low, high, plant.actions)
+    return Survey(action_range, units, slow_time, goal, _peak(fixed, goal, most), regulator)
 
 
 @contextlib.contextmanager
@@ -114,13 +124,13 @@ def _probe(plant: Plant) -> tuple[Any, Units, Array, Goal, Array]:
     x = jax.vmap(plant.states.at)(shares[:, :n])
     centre = _cheapest_action(plant)
     reach = _reach(plant, x, centre)
-    usual = _within(centre - reach, centre + reach, limits)
+    action_range = _within(centre - reach, centre + reach, limits)
 
-    u = jax.vmap(usual.at)(shares[:, n:])
-    fast, slow = _rates(plant, x, u)
+    u = jax.vmap(action_range.at)(shares[:, n:])
+    fast, slow = rates(plant, x, u)
     rewards = jax.vmap(plant.reward)(x, u)
     spread = _finite(jnp.std(rewards))
-    units = Units(1 / fast, usual.radius, jnp.where(spread > 0, spread, 1))
+    units = Units(1 / fast, action_range.radius, jnp.where(spread > 0, spread, 1))
     best = jnp.argmax(jax.vmap(plant.reward, (0, None))(x, centre))
     guess = Goal(x[best], centre, jnp.array(False))
     ends = centre - reach, centre + reach
@@ -178,7 +188,7 @@ def _reach(plant: Plant, x: Array, centre: Array) -> Array:
     return jnp.where(jnp.isfinite(reach) | limited, reach, 1.0)
 
 
-def _rates(plant: Plant, x: Array, u: Array) -> tuple[Array, Array]:
+def rates(plant: Plant, x: Array, u: Array) -> tuple[Array, Array]:
     """How fast the fastest and the slowest state change, in half-widths of the box."""
     if plant.dynamics is None:
         return jnp.ones(()), jnp.ones(())

@@ -8,13 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..arrays import scatter
-from ..bases import Network
-from ..checks import constant, is_traced
-from ..compiler import compiled_with
-from ..methods.base import Method
-from ..problem.plant import Plant
-from .survey import Survey
+from ipijax.critics import Critic
+from ipijax.critics.boundary import Boundary
+from ipijax.interfaces.method import Method
+from ipijax.problem.modes import Modes, may_reduce, slow_modes
+from ipijax.problem.plant import Plant
+from ipijax.search.survey import Survey, rates
+from ipijax.tracing.arrays import scatter
+from ipijax.tracing.checks import constant, is_traced
+from ipijax.tracing.compiler import compiled_with
+from ipijax.tracing.types import (
+    Action,
+    Scalar,
+)
 
 _STEPS = 24
 # A window spans this many of the slowest time constants of LQR's loop. Shorter ones see too little
@@ -35,36 +41,54 @@ class _Linearised(NamedTuple):
     cost: Array
 
 
-def scaled(
-    network: Network, plant: Plant, scales: Survey, optimise: bool, may_pin: bool
-) -> Network:
-    """The network with outputs of the value's size, pinned at a goal where the policy must rest."""
-    rate, goal, best = constant((plant.discount_rate, scales.goal.state, scales.best_reward))
-    scale = scales.units.reward / jnp.maximum(rate, 0.1 / scales.units.time)
-    pinned = may_pin and not is_traced(scales) and np.isfinite(best) and (optimise or rate == 0)
-    level: Any = np.zeros(())
-    root, regulator = None, scales.regulator
-    if pinned and rate > 0:
-        level = best / rate
-    elif may_pin and regulator is not None:
-        level = regulator.level
-    if pinned and regulator is not None and regulator.exists:
-        sizes, directions = np.linalg.eigh(regulator.cost)
-        root = (np.sqrt(np.maximum(sizes, 0)) * directions).T
-    pin = goal if pinned else None
-    return dataclasses.replace(network, scale=scale, level=level, pin=pin, root=root, heads=1)
+def sized(critic: Critic, plant: Plant, scales: Survey, optimise: bool, is_value: bool) -> Critic:
+    """The critic with outputs of the value's size, and what is known where the policy must rest."""
+    rate, goal, best = constant((plant.discount_rate, scales.goal, scales.best_reward))
+    peaks = is_value and not is_traced(scales) and np.isfinite(best) and (optimise or rate == 0)
+    level = best / rate if peaks and rate > 0 else scales.level * is_value
+    regulator = scales.regulator
+    curvature = regulator.cost if peaks and regulator and regulator.exists else None
+    known = Boundary.at(goal, plant)._replace(level=level, peaks=bool(peaks), curvature=curvature)
+    return critic.sized(scales.units.reward / jnp.maximum(rate, 0.1 / scales.units.time), known)
+
+
+def with_modes(plant: Plant, scales: Survey) -> Survey:
+    """The scales with the plant's slow modes, if a few of them are all that matters."""
+    regulator = scales.regulator
+    if not (regulator and regulator.exists and may_reduce(plant)):
+        return scales
+    linear = jax.device_get(_linearised(plant, regulator))
+    settling = _settling(plant, linear)
+    modes = slow_modes(plant.states, regulator.state, linear.drift, regulator.cost, settling)
+    if modes.basis is None:
+        return scales
+    # Even draws from the box are rough, and every entry of a rough state moves fast.
+    return scales._replace(modes=modes, slow_time=np.array(max(scales.slow_time, settling)))
+
+
+def _settling(plant: Plant, linear: _Linearised) -> Scalar:
+    """The slowest time constant of LQR's loop, under the discount."""
+    poles = np.linalg.eigvals(np.asarray(linear.drift) - np.asarray(linear.feedback))
+    return 1 / (constant(plant.discount_rate) - poles.real.max())
+
+
+@compiled_with(light=True)
+def _fastest_time(plant: Plant, modes: Modes, action: Action) -> Scalar:
+    """That of the plant in its slow modes."""
+    shares = scatter(64, plant.states.size)
+    states = jax.vmap(lambda s: modes.project(plant.states.at(modes.spread(s))))(shares)
+    return 1 / rates(modes.reduce(plant), states, jnp.tile(action, (len(states), 1)))[0]
 
 
 def for_optimised_windows(plant: Plant, method: Method, scales: Survey) -> Method:
     """The method with windows for the trajectory optimiser, and its network scaled to them."""
     steps, time = method.steps or _STEPS, scales.units.time
+    if scales.modes.basis is not None:
+        time = np.asarray(_fastest_time(plant, scales.modes, scales.goal.action))
     linear = _linearised(*constant((plant, scales.regulator)))
     settling, longest = scales.slow_time, time / 4
     if not is_traced((scales, linear)) and scales.regulator.exists:  # type: ignore[union-attr]
-        drift, feedback = np.asarray(linear.drift), np.asarray(linear.feedback)
-        settling = 1 / (
-            constant(plant.discount_rate) - np.linalg.eigvals(drift - feedback).real.max()
-        )
+        settling, feedback = _settling(plant, linear), np.asarray(linear.feedback)
         # A held action cannot stand in for a feedback that is faster than its step.
         longest = 1 / (np.abs(np.linalg.eigvals(feedback)).max() + 1e-300)
     elif scales.two_speed:
@@ -80,7 +104,9 @@ def for_optimised_windows(plant: Plant, method: Method, scales: Survey) -> Metho
         step = xp.minimum(step, _STABLE * time)
     # The value of a typical start is about its cost over two time constants.
     cost = jnp.where(linear.cost > 0, linear.cost, scales.units.reward)
-    network = dataclasses.replace(method.basis, scale=2 * cost * settling, heads=_HEADS)
+    network = dataclasses.replace(
+        method.basis, scale=2 * cost * settling, heads=_HEADS, modes=scales.modes
+    )
     window = np.array(steps) * step if method.window is None else method.window
     return dataclasses.replace(
         method, basis=network, window=window, steps=steps, integrator=integrator

@@ -12,11 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..arrays import scatter
-from ..compiler import compiled_with
-from ..flow.paths import MOST_STEPS, Outcome, follow
-from ..problem.plant import Plant
-from .survey import Survey
+from ipijax.flow.paths import MOST_STEPS, follow
+from ipijax.flow.segment import Outcome, Precision
+from ipijax.problem.plant import Plant
+from ipijax.search.survey import Survey
+from ipijax.tracing.arrays import scatter
+from ipijax.tracing.compiler import compiled_with
 
 _POLICIES = 256
 
@@ -42,25 +43,20 @@ def is_unbounded(plant: Plant, scales: Survey) -> bool:
     """Whether the return of one of many affine policies grows without bound."""
     if not _reward_may_pay_for_ever(plant, scales):
         return False
-    box, usual, generator = plant.states, scales.usual, np.random.default_rng(0)
+    box, action_range, generator = plant.states, scales.action_range, np.random.default_rng(0)
     sizes = 2.0 ** generator.uniform(-3, 6, (2, _POLICIES, 1))
-    offsets = sizes[0] * usual.radius * generator.standard_normal((_POLICIES, usual.size))
-    gains = generator.standard_normal((_POLICIES, usual.size, box.size)) * sizes[1, ..., None]
-    gains *= usual.radius[:, None] / box.radius * ~np.array(box.periodic)
-    limits = (np.tile(end, (_POLICIES, 1)) for end in (plant.actions.low, plant.actions.high))
-    policies = _Limited(_Affine(usual.centre + offsets - gains @ box.centre, gains), *limits)
-    starts = box.at(scatter(_POLICIES, box.size))
-    paths = follow(
-        plant,
-        policies,
-        starts,
-        scales.units.time,
-        np.array(1e-4),
-        np.zeros(()),
-        np.array(MOST_STEPS),
-        False,
-        policy_axis=0,
+    offsets = (
+        sizes[0] * action_range.radius * generator.standard_normal((_POLICIES, action_range.size))
     )
+    gains = (
+        generator.standard_normal((_POLICIES, action_range.size, box.size)) * sizes[1, ..., None]
+    )
+    gains *= action_range.radius[:, None] / box.radius * ~np.array(box.periodic)
+    limits = (np.tile(end, (_POLICIES, 1)) for end in (plant.actions.low, plant.actions.high))
+    policies = _Limited(_Affine(action_range.centre + offsets - gains @ box.centre, gains), *limits)
+    starts = box.at(scatter(_POLICIES, box.size))
+    precision = Precision(scales.units.time, np.array(1e-4), np.zeros(()))
+    paths = follow(plant, policies, starts, precision, np.array(MOST_STEPS), False, policy_axis=0)
     return bool(np.any(np.asarray(paths.outcomes) == Outcome.UNBOUNDED))
 
 
@@ -68,13 +64,13 @@ def is_unbounded(plant: Plant, scales: Survey) -> bool:
 def _reward_may_pay_for_ever(plant: Plant, scales: Survey) -> Array:
     """Whether the reward keeps rising along some ray, or is positive with no discount."""
     n = plant.states.size
-    rays = 2 * scatter(512, n + scales.usual.size) - 1
+    rays = 2 * scatter(512, n + scales.action_range.size) - 1
     rays = np.vstack(
         [rays, rays * (np.arange(rays.shape[1]) < n), rays * (np.arange(rays.shape[1]) >= n)]
     )
 
     def reward(z: Array) -> Array:
-        u = plant.limit(scales.usual.centre + scales.usual.radius * z[n:])
+        u = plant.limit(scales.action_range.centre + scales.action_range.radius * z[n:])
         return plant.reward(plant.states.centre + plant.states.radius * z[:n], u)
 
     near, far, farther = jax.lax.map(lambda k: jax.vmap(reward)(k * rays), jnp.array([1, 1e3, 1e6]))

@@ -1,22 +1,38 @@
 """Windows that follow the policy or a behaviour policy, or that were logged."""
 
 import dataclasses
+from typing import Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Float
 
-from ..arrays import chunked_map
-from ..compiler import compiled
-from ..fitters.rows import Rows
-from ..methods.base import Method, Policy
-from ..problem.plant import Plant
-from ..windows.window import Window, simulate, simulate_held
-from .base import Request, Source, Supply
+from ipijax.critics.rows import Rows
+from ipijax.flow.window import Window, simulate, simulate_held
+from ipijax.interfaces.method import Method
+from ipijax.interfaces.source import Request, Source, Supply
+from ipijax.problem.plant import Plant
+from ipijax.tracing.arrays import chunked_map
+from ipijax.tracing.compiler import compiled
+from ipijax.tracing.types import (
+    Action,
+    Policy,
+    States,
+)
+
+_EXPLORATION = 0.5  # Of the action range.
 
 
-class OnPolicy(Source):
-    """Windows of the policy itself, simulated afresh in each round."""
+class OnPolicy(Source[Method]):
+    """Windows of the policy itself, simulated afresh in each round.
+
+    Attributes:
+        held: Whether each step holds its action, which is cheaper and has poorer derivatives.
+    """
+
+    held: bool = eqx.field(static=True, default=False)
 
     def supply(self, plant: Plant, method: Method, prepared: None, request: Request) -> Supply:
         plan, policy, seen = method.plan, request.policy, plant.seen_by(method.model_free)
@@ -26,7 +42,7 @@ class OnPolicy(Source):
             if plan.stride is not None:
                 speed = jnp.max(jnp.abs(plant.dynamics(x, policy(x))) / plant.states.radius)
                 duration /= jax.lax.stop_gradient(jnp.maximum(speed * duration / plan.stride, 1))
-            if plan.fitter.scheduled:
+            if self.held:
                 window = simulate_held(plant, policy, x, duration, method.stepping)
             else:
                 window = simulate(plant, lambda t, x: policy(x), x, duration, method.stepping)
@@ -36,21 +52,46 @@ class OnPolicy(Source):
         return Supply(dataclasses.replace(rows, grid=plan.starts.grid), method.window)
 
 
-class Logged(Source):
-    """The plan's logged windows, which serve every round."""
-
-    def prepare(self, plant: Plant, method: Method) -> Window:
-        return method.plan.logged
+class _Reused(Source[Method]):
+    """Windows that serve every round."""
 
     def supply(self, plant: Plant, method: Method, prepared: Window, request: Request) -> Supply:
         return Supply(off_policy_rows(plant, method, request.policy, prepared), prepared.t[:, -1])
 
 
-class Behaviour(Logged):
-    """Windows of the method's behaviour policy, which are simulated once and then used as logs."""
+class Logged(_Reused):
+    """Logged windows, one for each of the plan's starts."""
+
+    windows: Window = eqx.field(repr=False)
 
     def prepare(self, plant: Plant, method: Method) -> Window:
-        return _behaviour_windows(plant, method)
+        return self.windows
+
+
+class Behaviour(_Reused):
+    """Windows of the method's behaviour policy, which are simulated once and then used as logs.
+
+    Attributes:
+        actions: The U actions with which windows leave each of the S starts.
+    """
+
+    actions: Float[Array, "S U m"] = eqx.field(repr=False)
+
+    @property
+    def each(self) -> int:
+        return self.actions.shape[1]
+
+    def restarted(self, policy: Policy, starts: States, centre: Action) -> Self:
+        """Try actions close to the policy's.
+
+        A fitter that freezes the windows' ends interpolates between the actions tried, and diverges
+        if it must extrapolate to reach the policy's.
+        """
+        offsets = _EXPLORATION * (self.actions - centre[None, None, :])
+        return type(self)(jax.vmap(policy)(starts)[:, None, :] + offsets)
+
+    def prepare(self, plant: Plant, method: Method) -> Window:
+        return _behaviour_windows(plant, method, self.actions)
 
 
 def off_policy_rows(plant: Plant, method: Method, policy: Policy, windows: Window) -> Rows:
@@ -61,8 +102,8 @@ def off_policy_rows(plant: Plant, method: Method, policy: Policy, windows: Windo
 
 
 @compiled
-def _behaviour_windows(plant: Plant, method: Method) -> Window:
-    states, actions = method.plan.starts.states, method.plan.actions
+def _behaviour_windows(plant: Plant, method: Method, actions: Array) -> Window:
+    states = method.plan.starts.states
 
     def window(x: Array, u: Array) -> Window:
         def act(t: Array, x: Array) -> Array:

@@ -1,7 +1,8 @@
 """Windows from the nodes of a grid, each holding the action that is best over that window.
 
 This is the semi-Lagrangian scheme of Falcone and Ferretti, "Semi-Lagrangian Approximation Schemes
-for Linear and Hamilton–Jacobi Equations" (2013). It compares values and takes no slope, so kinks
+for Linear and Hamilton–Jacobi Equations" (2013), https://doi.org/10.1137/1.9781611973051.
+It compares values and takes no slope, so kinks
 and jumps in the value, the reward or the dynamics cannot mislead it.
 """
 
@@ -14,15 +15,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..arrays import chunked_map, corners, scatter
-from ..bases import Basis, Grid
-from ..bases.grid import blend, entry
-from ..compiler import compiled
-from ..fitters.rows import Rows
-from ..flow.field import held_step
-from ..methods.base import Method
-from ..problem.plant import Plant
-from .base import Request, Source, Supply
+from ipijax.critics import Critic, Grid
+from ipijax.critics.grid import blend, entry
+from ipijax.critics.rows import Rows
+from ipijax.flow.field import held_step
+from ipijax.interfaces.method import Method
+from ipijax.interfaces.source import Request, Source, Supply
+from ipijax.problem.plant import Plant
+from ipijax.tracing.arrays import chunked_map, corners, scatter
+from ipijax.tracing.compiler import compiled
 
 # Each window ends in an interpolation, which blurs, and holds one action, which is blunt. The two
 # errors balance when it crosses this many cells for each root of the nodes on an axis.
@@ -39,21 +40,21 @@ class _Choice(NamedTuple):
     worth: Array
 
 
-class LookAhead(Source):
+class LookAhead(Source[Method]):
     """Improves the policy at each node while it makes the node's window."""
 
     def prepare(self, plant: Plant, method: Method) -> Array:
         return _durations(*jax.lax.stop_gradient((plant, method)))
 
-    def blank_actions(self, basis: Basis, actions: int) -> Any:
-        return basis.initial(actions)
+    def blank_actions(self, basis: Critic, actions: int) -> Any:
+        return basis.init(actions)
 
     def supply(self, plant: Plant, method: Method, prepared: Array, request: Request) -> Supply:
         plant, method, request = jax.lax.stop_gradient((plant, method, request))
         plan, grid, values = method.plan, method.basis, request.critic[:, 0]
         cells, typical = _cells(grid, values), plan.units.reward * plan.slow_time
-        usual, longest = prepared.T
-        lengths = usual * (longest / usual) ** plan.fitter.lengthening(request.rounds)
+        normal, longest = prepared.T
+        lengths = normal * (longest / normal) ** plan.fitter.lengthening(request.rounds)
         lengths *= jnp.where(plan.fitter.closing(request.rounds), _CLOSING_SHARE, 1)
         floor = plan.fitter.level - _FORBIDDEN * typical
 
@@ -91,7 +92,9 @@ def _durations(plant: Plant, method: Method) -> Array:
     widths = jnp.stack(
         jnp.meshgrid(*(jnp.asarray(jnp.gradient(k)) for k in method.basis.knots), indexing="ij"), -1
     )
-    actions = jax.vmap(plant.limit)(jnp.stack([plan.goal.action, plan.usual.low, plan.usual.high]))
+    actions = jax.vmap(plant.limit)(
+        jnp.stack([plan.goal.action, plan.action_range.low, plan.action_range.high])
+    )
 
     def duration(x: Array, width: Array) -> Array:
         speed = jnp.nanmean(jnp.abs(jax.vmap(plant.dynamics, (None, 0))(x, actions)), axis=0)
@@ -159,16 +162,16 @@ def _best(
 
     Each round tries other actions, so that the rounds together search the whole range.
     """
-    usual, limits, rest = method.plan.usual, plant.actions, method.plan.goal.action
+    action_range, limits, rest = method.plan.action_range, plant.actions, method.plan.goal.action
     m, turn = len(u), rounds % 64
     near, far, ends = scatter(64, m, seed=1), scatter(32, m, seed=2), corners(m, 32)
     low, high = (
-        jnp.where(jnp.isfinite(limit), limit, usual.centre + side * 8 * usual.radius)
+        jnp.where(jnp.isfinite(limit), limit, action_range.centre + side * 8 * action_range.radius)
         for limit, side in ((limits.low, -1), (limits.high, 1))
     )
     wide = jnp.where(turn % 2 == 0, entry(far, turn // 2), entry(ends, turn // 2 % len(ends)))
     others = jnp.stack(
-        [u, rest, 2 * rest - u, usual.at(entry(near, turn)), low + wide * (high - low)]
+        [u, rest, 2 * rest - u, action_range.at(entry(near, turn)), low + wide * (high - low)]
     )
 
     def better(best: _Choice, action: Array) -> tuple[_Choice, _Choice]:
@@ -178,7 +181,7 @@ def _best(
 
     def refine(best: _Choice, axis: Array) -> tuple[_Choice, None]:
         """Probe both ways, and then try the summit of the parabola through the three points."""
-        centre, reach = best, usual.radius + jnp.abs(best.action - usual.centre)
+        centre, reach = best, action_range.radius + jnp.abs(best.action - action_range.centre)
         move = axis * reach * 0.3 * 0.4 ** (turn % 4)
         best, probes = jax.lax.scan(better, best, centre.action + jnp.stack([move, -move]))
         moves, gains = (

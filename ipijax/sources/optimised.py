@@ -2,23 +2,30 @@
 
 Policy iteration improves one instant's action. Improving a whole window's at once steps over the
 small hills in the critic that trap a swing-up. See Mordatch and Todorov, "Combining the benefits
-of function approximation and trajectory optimization" (2014).
+of function approximation and trajectory optimization" (2014),
+https://doi.org/10.15607/RSS.2014.X.052.
 """
 
 from typing import ClassVar
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..arrays import chunked_map
-from ..fitters.rows import Guidance, Rows
-from ..flow.optimiser import Planner, Progress
-from ..methods.base import Method
-from ..problem.plant import Plant
-from .base import Request, Source, Supply
+from ipijax.critics.rows import Rows
+from ipijax.flow.optimiser import Planner, Progress
+from ipijax.interfaces.fitter import Guidance
+from ipijax.interfaces.method import Method
+from ipijax.interfaces.source import Request, Source, Supply
+from ipijax.problem.goal import Units
+from ipijax.problem.plant import Plant
+from ipijax.tracing.arrays import chunked_map
+from ipijax.tracing.types import (
+    Action,
+    Scalar,
+    State,
+)
 
 # One sweep leaves costates that mislead the critic, and a third does not repay its time.
 _SWEEPS = 2
@@ -35,7 +42,7 @@ def rows_in_window(steps: int) -> int:
     return max(int(_KEPT * steps), 1)
 
 
-class Optimised(Source):
+class Optimised(Source[Method]):
     """Improves the policy's path from each start by the trajectory optimiser."""
 
     evaluates: ClassVar[bool] = False
@@ -43,29 +50,34 @@ class Optimised(Source):
     def supply(self, plant: Plant, method: Method, prepared: None, request: Request) -> Supply:
         plant, method, request = jax.lax.stop_gradient((plant, method, request))
         plan, network, starts = method.plan, method.basis, method.plan.starts.states
+        modes, value = network.modes, method.value(request.critic, request.policy)
         planner = Planner(
-            plant.quick(),
+            modes.reduce(plant.quick()),
             plan.units,
             jnp.full(method.steps, method.window / method.steps),
             method.stepping.stiff,
-            method.value(request.critic, request.policy),
-            eqx.Partial(type(network).bend, network, request.critic),
+            lambda z: value(modes.lift(z)),
+            lambda z: network.bend(request.critic, modes.lift(z)),
         )
         count, kept = len(starts), rows_in_window(method.steps)
         kicked = int(_KICKED * count)
         key = jax.random.fold_in(jax.random.key(network.seed), request.rounds)
-        draws = jax.random.uniform(key, (count + kicked, 1 + plan.usual.size))
+        draws = jax.random.uniform(key, (count + kicked, 1 + plan.action_range.size))
         until = _LONGEST_KICK * method.window * draws[:, 0] * (np.arange(len(draws)) >= count)
-        kicks = jax.vmap(plan.usual.at)(jnp.round(draws[:, 1:]))
+        kicks = jax.vmap(plan.action_range.at)(jnp.round(draws[:, 1:]))
 
         def window(x: Array, kick: Array, until: Array) -> tuple[Array, ...]:
-            guess = planner.guess(lambda t, x: jnp.where(t < until, kick, request.policy(x)), x)
+            def act(t: Scalar, z: State) -> Action:
+                return jnp.where(t < until, kick, request.policy(modes.lift(z)))
+
+            guess = planner.guess(act, modes.project(x))
             found, costates = _improved(
                 planner, planner.begin(guess)._replace(total=planner.total(guess))
             )
             values = jnp.where(jnp.isfinite(found.total), planner.returns(found.path), jnp.nan)
-            steps = found.path.states, found.path.actions, values, costates
-            return found.total, planner.total(guess), guess.states, *(a[:kept] for a in steps)
+            states, visited = (jax.vmap(modes.lift)(path.states) for path in (found.path, guess))
+            steps = states, found.path.actions, values, jax.vmap(modes.lift_slope)(costates)
+            return found.total, planner.total(guess), visited, *(a[:kept] for a in steps)
 
         totals, earned, visited, *steps = chunked_map(
             window, jnp.vstack([starts, starts[:kicked]]), kicks, until, mesh=method.mesh
@@ -74,7 +86,9 @@ class Optimised(Source):
             totals[count:] > totals[:kicked], (0, count - kicked)
         )
         x, u, values, costates = (a[best].reshape(count * kept, *a.shape[2:]) for a in steps)
-        leverage = jax.vmap(lambda x, u: _leverage(planner, x, u))(x, u) * jnp.sqrt(method.window)
+        leverage = jax.vmap(lambda x, u: _leverage(plant.quick(), plan.units, x, u))(
+            x, u
+        ) * jnp.sqrt(method.window)
         rows = Rows(x[:, None], jnp.ones((len(x), 1, 1)), values)
         guidance = Guidance(costates, leverage, totals[best] - earned[:count], visited[:count])
         return Supply(rows, method.window, guidance=guidance)
@@ -92,9 +106,8 @@ def _improved(planner: Planner, first: Progress) -> tuple[Progress, Array]:
     return jax.lax.fori_loop(0, _SWEEPS + 1, advance, (first, first.path.states))
 
 
-def _leverage(planner: Planner, x: Array, u: Array) -> Array:
+def _leverage(plant: Plant, units: Units, x: Array, u: Array) -> Array:
     """L, such that a costate that is off by δ makes the greedy action lose |δ'L|² in unit time."""
-    plant, units = planner.plant, planner.units
     bend = -jnp.diagonal(jax.hessian(lambda u: plant.reward(x, u))(u))
     bend = jnp.fmax(bend, 2 * _LEAST_ACTION_COST * units.reward / units.action**2)
     return jax.jacfwd(lambda u: plant.dynamics(x, u))(u) / jnp.sqrt(2 * bend)[None, :]

@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..problem.box import Box
-from ..problem.penalties import QuadraticPenalty
-from ..problem.problem import Problem
-from ..problem.structure import Separable
+from ipijax.problem.box import Box
+from ipijax.problem.penalties import QuadraticPenalty
+from ipijax.problem.problem import Problem
+from ipijax.problem.structure import Separable
 
 
 def cartpole(

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from ..checks import as_floats
-from ..problem.box import Box
-from ..problem.penalties import QuadraticPenalty
-from ..problem.problem import Problem
-from ..problem.structure import ControlAffine, Separable
+from ipijax.problem.box import Box
+from ipijax.problem.penalties import QuadraticPenalty
+from ipijax.problem.problem import Problem
+from ipijax.problem.structure import ControlAffine, Separable
+from ipijax.tracing.checks import as_floats
 
 
 def lqr_problem(A: Any, B: Any, Q: Any, R: Any, discount_rate: Any = 0.0) -> Problem:

@@ -6,10 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from ..problem.box import Box
-from ..problem.penalties import SaturatingPenalty
-from ..problem.problem import Problem
-from ..problem.structure import ControlAffine, Separable
+from ipijax.problem.box import Box
+from ipijax.problem.penalties import SaturatingPenalty
+from ipijax.problem.problem import Problem
+from ipijax.problem.structure import ControlAffine, Separable
 
 _LN_10 = math.log(10)
 

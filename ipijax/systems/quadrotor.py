@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..checks import as_floats
-from ..problem.box import Box
-from ..problem.problem import Problem
+from ipijax.problem.box import Box
+from ipijax.problem.problem import Problem
+from ipijax.tracing.checks import as_floats
 
 _WEIGHTS = np.repeat([4, 2, 0.5, 0.05], 3)
 

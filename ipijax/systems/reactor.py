@@ -8,8 +8,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from ..problem.box import Box
-from ..problem.problem import Problem
+from ipijax.problem.box import Box
+from ipijax.problem.problem import Problem
 
 # The rise of temperature for each mol/L that reacts, in K.
 _HEATING = 5e4 / 239

@@ -6,11 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..checks import as_floats
-from ..problem.box import Box
-from ..problem.penalties import QuadraticPenalty
-from ..problem.problem import Problem
-from ..problem.structure import ControlAffine, Separable
+from ipijax.problem.box import Box
+from ipijax.problem.penalties import QuadraticPenalty
+from ipijax.problem.problem import Problem
+from ipijax.problem.structure import ControlAffine, Separable
+from ipijax.tracing.checks import as_floats
 
 
 def satellite(*, inertia: Any = (0.1029, 0.1263, 0.0292), discount_rate: Any = 0.0) -> Problem:

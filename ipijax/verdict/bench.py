@@ -8,16 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..arrays import corners, scatter
-from ..flow.paths import MOST_STEPS, SEGMENT_ENDS, Paths, follow
-from ..problem.box import Box
-from ..problem.goal import Units
-from ..problem.plant import Plant
+from ipijax.flow.paths import MOST_STEPS, SEGMENT_ENDS, Paths, follow
+from ipijax.flow.segment import Precision
+from ipijax.problem.box import Box
+from ipijax.problem.goal import Units
+from ipijax.problem.modes import Modes
+from ipijax.problem.plant import Plant
+from ipijax.tracing.arrays import corners, scatter
 
 #: The accuracy of simulation that suffices unless the value is nearly exact.
 ROUGH = 1e-5
 
-_STARTS, _RECIPE_STARTS, _MOST_CORNERS = 256, 64, 16
+# A mean over 256 starts is true to a few percent of the returns' spread. A recipe has no tolerance,
+# and a large linear loop has no corner in which a fault could hide, so 64 serve those.
+_STARTS, _FEW_STARTS, _MOST_CORNERS, _LARGE = 256, 64, 16, 32
 # The implicit solver is of third order, and more digits than this would take it too many steps.
 _FINEST_IF_STIFF = 1e-7
 # Paths count as going somewhere while the discount leaves this much weight on them.
@@ -25,26 +29,28 @@ _RELEVANT = 0.02
 
 
 class Bench(eqx.Module):
-    """A plant with its scales. See `ipijax.methods.plan.Plan` for those.
+    """A plant with its scales. See `ipijax.interfaces.plan.Plan` for those.
 
     Attributes:
         count: How many starts are spread over the box. Its corners follow them.
     """
 
     plant: Plant
-    usual: Box
+    action_range: Box
     units: Units
     slow_time: Any
     stiff: bool = eqx.field(static=True)
     two_speed: bool = eqx.field(static=True)
+    modes: Modes
     count: int = eqx.field(static=True)
 
     @classmethod
     def of(cls, plant: Plant, scales: Any, recipe: bool = False) -> Self:
         """The bench for the scales of a plan or of a survey."""
-        count = _RECIPE_STARTS if recipe else _STARTS
+        few = recipe or (plant.linear_quadratic and plant.states.size > _LARGE)
+        count = _FEW_STARTS if few else _STARTS
         times = scales.slow_time, scales.stiff, scales.two_speed
-        return cls(plant, scales.usual, scales.units, *times, count)
+        return cls(plant, scales.action_range, scales.units, *times, scales.modes, count)
 
     def starts(self, seed: int = 1) -> Array:
         box = self.plant.states
@@ -63,17 +69,8 @@ class Bench(eqx.Module):
         accuracy = max(accuracy, _FINEST_IF_STIFF * self.stiff)
         starts = self.starts() if starts is None else starts
         least = np.zeros(()) if least_scale is None else least_scale
-        time = self.units.time
-        return follow(
-            self.plant,
-            policy,
-            starts,
-            time,
-            np.array(accuracy),
-            least,
-            np.array(most_steps),
-            self.stiff,
-        )
+        precision = Precision(self.units.time, np.array(accuracy), least)
+        return follow(self.plant, policy, starts, precision, np.array(most_steps), self.stiff)
 
     def relevant(self, paths: Paths) -> Any:
         """Which of the paths' states matter to the value in the box."""

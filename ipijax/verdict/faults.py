@@ -5,13 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..arrays import scatter
-from ..compiler import compiled_with
-from ..problem.box import Box
-from ..problem.penalties import QuadraticPenalty
-from ..problem.plant import Plant
-from ..report import numbers
-from .result import MESSAGES, Code
+from ipijax.problem.box import Box
+from ipijax.problem.penalties import QuadraticPenalty
+from ipijax.problem.plant import Plant
+from ipijax.tracing.arrays import numbers, scatter
+from ipijax.tracing.compiler import compiled_with
+from ipijax.verdict.result import MESSAGES, Code
 
 
 def first_fault(*pairs: tuple[Array, Code]) -> Array:
@@ -19,9 +18,9 @@ def first_fault(*pairs: tuple[Array, Code]) -> Array:
     return jnp.select([held for held, _ in pairs], [int(code) for _, code in pairs], 0)
 
 
-def refuse_faults(plant: Plant, usual: Box, needs_affine: bool) -> None:
+def refuse_faults(plant: Plant, action_range: Box, needs_affine: bool) -> None:
     """Raise for any fault that `inspect` finds."""
-    code, x, u = jax.device_get(inspect(plant, usual, needs_affine))
+    code, x, u = jax.device_get(inspect(plant, action_range, needs_affine))
     if code != Code.SUCCESS:
         located = code in (Code.DYNAMICS_NOT_FINITE, Code.REWARD_NOT_FINITE)
         place = f" One such point is x = {numbers(x)}, u = {numbers(u)}." if located else ""
@@ -29,13 +28,13 @@ def refuse_faults(plant: Plant, usual: Box, needs_affine: bool) -> None:
 
 
 @compiled_with("needs_affine", light=True)
-def inspect(plant: Plant, usual: Box, needs_affine: bool) -> tuple[Array, Array, Array]:
+def inspect(plant: Plant, action_range: Box, needs_affine: bool) -> tuple[Array, Array, Array]:
     """A code, and a state and an action at which a function is not finite, if there are any."""
     n, m = plant.states.size, plant.actions.size
     shares = scatter(512, n + 2 * m, seed=2)
     x = jax.vmap(plant.states.at)(shares[:, :n])
     u, other = (
-        jax.vmap(lambda s: plant.limit(usual.at(s)))(s) for s in np.hsplit(shares[:, n:], 2)
+        jax.vmap(lambda s: plant.limit(action_range.at(s)))(s) for s in np.hsplit(shares[:, n:], 2)
     )
     bad_reward = ~jnp.isfinite(jax.vmap(plant.reward)(x, u))
     bad_dynamics, bent = jnp.zeros(len(x), bool), jnp.array(False)

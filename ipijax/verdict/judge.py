@@ -4,39 +4,33 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..arrays import rms, span
-from ..compiler import compiled_with, total
-from ..flow.paths import Outcome, Paths
-from ..problem.box import Box
-from ..problem.plant import Plant
-from ..report import numbers
-from .bench import Bench
-from .faults import first_fault, inspect
-from .result import Code
-from .rivals import Contest, commonest
+from ipijax.flow.paths import Paths
+from ipijax.flow.segment import Outcome
+from ipijax.problem.box import Box
+from ipijax.problem.plant import Plant
+from ipijax.tracing.arrays import numbers, rms, span
+from ipijax.tracing.compiler import compiled_with, total
+from ipijax.verdict.bench import Bench
+from ipijax.verdict.faults import first_fault, inspect
+from ipijax.verdict.result import Code, Verdict
+from ipijax.verdict.rivals import Contest, commonest
 
 #: The regret that counts as a success. Less than this is within the accuracy of most models.
 MOST_REGRET = 0.03
 _USABLE = np.array([Code.SUCCESS, Code.INACCURATE, Code.WRONG_REST, Code.SUBOPTIMAL])
 
 
-class Verdict(eqx.Module):
-    """The evidence on an answer. What was not measured is NaN.
+class Simulated(Verdict):
+    """The evidence from closed-loop paths. What was not measured is NaN.
 
     Attributes:
-        code: The outcome.
-        error: The estimated rms error of the value, as a share of its range over the box.
-        worst: The greatest such error at any start.
-        residual: The rms Bellman residual at fresh points, as a share of the reward's range.
-        mean_return: The mean closed-loop return from the box.
-        regret: What rivals gain over the policy, as a share of the mean cost above the best.
-        local_regret: The same from starts near where paths rest.
+        worst: The value's greatest error at any start.
+        local_regret: The regret from starts near where paths rest.
         lqr_return: The mean return of clipped LQR, if the goal has a Riccati gain.
         settles: The share of paths that come to rest.
         rest: Where most of those do.
@@ -48,12 +42,7 @@ class Verdict(eqx.Module):
         witness: The state that shows a failure, or else the start that was worst predicted.
     """
 
-    code: Array
-    error: Array
     worst: Array
-    residual: Array
-    mean_return: Array
-    regret: Array
     local_regret: Array
     lqr_return: Array
     settles: Array
@@ -66,7 +55,6 @@ class Verdict(eqx.Module):
     witness: Array
 
     def lines(self, domain: Box) -> list[tuple[str, str]]:
-        """The evidence in words."""
         lqr, place = "", f"x = {numbers(self.witness)}"
         if not np.isnan(self.lqr_return):
             earns = f"earns {float(self.lqr_return):.6g}"
@@ -126,12 +114,12 @@ def judge(
     paths: Paths,
     tolerance: Array,
     fitted: bool,
-) -> Verdict:
+) -> Simulated:
     """Judge the value as that of the policy. ``fitted`` says that the policy came from the value.
 
     The residual is the critic's. The arguments must carry no derivatives.
     """
-    fault = inspect(bench.plant, bench.usual, needs_affine)[0]
+    fault = inspect(bench.plant, bench.action_range, needs_affine)[0]
     claims = _claims(bench.plant, critic, policy, bench.starts())
     if value is not critic:
         claims = claims._replace(predicted=_at(value, bench.starts()))
@@ -168,7 +156,7 @@ def _weigh(
     fault: Array,
     tolerance: Array,
     fitted: Any,
-) -> Verdict:
+) -> Simulated:
     box, inner = bench.plant.states, slice(bench.count)
     miss, spread = jnp.abs(claims.predicted - paths.returns), span(paths.returns[inner])
     finite = paths.outcomes == Outcome.FINITE
@@ -193,7 +181,7 @@ def _weigh(
     rest, gathered = commonest(box, paths.ends[inner], paths.settled[inner])
     gravity = jnp.where(finite, -jnp.inf, -paths.outcomes)
     unmeasured = jnp.array(jnp.nan, float)
-    return Verdict(
+    return Simulated(
         code=jnp.where(fault != Code.SUCCESS, fault, code),
         error=error,
         worst=jnp.max(miss) / spread,
@@ -214,7 +202,7 @@ def _weigh(
 
 
 @compiled_with(light=True)
-def with_contest(verdict: Verdict, contest: Contest, tolerance: Array) -> Verdict:
+def with_contest(verdict: Simulated, contest: Contest, tolerance: Array) -> Simulated:
     """The verdict after the rivals have run. With no tolerance, regret has no limit either."""
     limit = jnp.where(tolerance < jnp.inf, jnp.maximum(MOST_REGRET, tolerance), jnp.inf)
     admissible = jnp.isfinite(verdict.mean_return) & jnp.isin(verdict.code, _USABLE)

@@ -8,17 +8,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..compiler import compiled
-from ..flow.field import held_step
-from ..flow.optimiser import Planner, Progress, Trajectory, growing_steps
-from ..linalg import times
-from .bench import Bench
+from ipijax.flow.field import held_step
+from ipijax.flow.optimiser import Planner, Progress, Trajectory, growing_steps
+from ipijax.tracing.compiler import compiled
+from ipijax.tracing.linalg import times
+from ipijax.tracing.types import (
+    State,
+    States,
+)
+from ipijax.verdict.bench import Bench
 
 _STEPS = growing_steps(72)
 # The plan's last steps are spoiled by its end being near, so only those before are used.
 _KEPT = 58
 _SUBSTEPS = 4
 _MOST_SWEEPS = 40
+# Half-widths. A plan on the slow modes alone strays further without any fault of the steps.
+_STRAYED = 0.1
 
 
 class Optimised(NamedTuple):
@@ -36,11 +42,13 @@ class Optimised(NamedTuple):
 
 
 def planner(bench: Bench, horizon: Array) -> Planner:
-    return Planner(bench.plant, bench.units, horizon * _STEPS, bench.two_speed)
+    return Planner(bench.modes.reduce(bench.plant), bench.units, horizon * _STEPS, bench.two_speed)
 
 
 @compiled
-def optimise(bench: Bench, guesses: Trajectory, horizons: Array, enough: Array) -> Optimised:
+def optimise(
+    bench: Bench, starts: States, guesses: Trajectory, horizons: Array, enough: Array
+) -> Optimised:
     """Improve a batch of guesses until a sweep gains less than ``enough`` for each."""
 
     def advance(state: tuple[Progress, Array]) -> tuple[Progress, Array]:
@@ -52,26 +60,27 @@ def optimise(bench: Bench, guesses: Trajectory, horizons: Array, enough: Array) 
 
     first = jax.vmap(Planner.begin)(guesses, 100 * enough)
     found = jax.lax.while_loop(unfinished, advance, (first, jnp.array(0)))[0]
-    return jax.vmap(functools.partial(_replay, bench))(horizons, found)
+    return jax.vmap(functools.partial(_replay, bench))(horizons, starts, found)
 
 
-def _replay(bench: Bench, horizon: Array, found: Progress) -> Optimised:
+def _replay(bench: Bench, horizon: Array, start: State, found: Progress) -> Optimised:
     """An optimiser exploits the error of its own steps; finer ones show what the plan earns."""
     plant, steps, rate = bench.plant, horizon * _STEPS[:_KEPT], bench.plant.discount_rate
+    modes = bench.modes
     plan = [part[:_KEPT] for part in (found.path.states, found.path.actions, found.gain)]
 
     def advance(x: Array, now: tuple[Array, ...]) -> tuple[Array, Any]:
         h, state, action, gain = now
-        u = plant.limit(action + times(gain, x - state))
+        u = plant.limit(action + times(gain, modes.project(x) - state))
         end, earned = jax.lax.scan(
             lambda x, _: held_step(plant, x, u, h, bench.two_speed), x, length=_SUBSTEPS
         )
         return end, (x, earned @ jnp.exp(-rate * h * np.arange(_SUBSTEPS)))
 
-    end, (states, earned) = jax.lax.scan(advance, plan[0][0], (steps / _SUBSTEPS, *plan))
+    end, (states, earned) = jax.lax.scan(advance, start, (steps / _SUBSTEPS, *plan))
     earned = earned @ jnp.exp(-rate * (steps.cumsum() - steps))
     # A replay that leaves its plan has met motion too fast for these steps, and proves nothing.
-    strayed = jnp.abs(states - plan[0]) / plant.states.radius
-    sound = jnp.isfinite(earned) & jnp.isfinite(end).all() & (strayed.max() < 0.1)
+    strayed = jnp.abs(jax.vmap(modes.project)(states) - plan[0]) / modes.reduce(plant).states.radius
+    sound = jnp.isfinite(earned) & jnp.isfinite(end).all() & (strayed.max() < (_STRAYED if modes.basis is None else 1))
     end = jnp.where(sound, end, states[0])
     return Optimised(jnp.where(sound, earned, -jnp.inf), end, jnp.exp(-rate * steps.sum()))

@@ -5,18 +5,20 @@ import dataclasses
 import jax
 import numpy as np
 
-from ..arrays import scatter
-from ..flow.paths import Outcome
-from ..methods.base import Policy
-from .bench import Bench
-from .judge import Verdict
+from ipijax.flow.segment import Outcome
+from ipijax.tracing.arrays import scatter
+from ipijax.tracing.types import (
+    Policy,
+)
+from ipijax.verdict.bench import Bench
+from ipijax.verdict.judge import Simulated
 
 #: The boxes from whose faces paths start, as multiples of the problem's.
 SIZES = np.array([1.1, 1.25, 1.5, 2.0, 3.0])
 _MOST_STEPS = 2000
 
 
-def with_recovery(verdict: Verdict, bench: Bench, policy: Policy) -> Verdict:
+def with_recovery(verdict: Simulated, bench: Bench, policy: Policy) -> Simulated:
     """The verdict with the largest of those boxes up to which every path comes back."""
     box, count = bench.plant.states, len(bench.starts())
     free = ~np.array(box.periodic)

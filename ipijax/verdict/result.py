@@ -1,12 +1,18 @@
 """Result codes, and what each tells the user."""
 
+import abc
 import enum
 from typing import Any
 
 import equinox as eqx
 import numpy as np
 
-from ..checks import is_traced
+from ipijax.problem.box import Box
+from ipijax.tracing.checks import is_traced
+from ipijax.tracing.types import (
+    Count,
+    Scalar,
+)
 
 
 class Code(enum.IntEnum):
@@ -173,6 +179,29 @@ class Result(eqx.Module):
         if np.ndim(self.code):
             return f"Result({np.array([code.name for code in Code])[np.asarray(self.code)]})"
         return f"{self.name}: {self.message}"
+
+
+class Verdict(eqx.Module):
+    """The evidence on an answer, whether from simulation or from held-out logs.
+
+    Attributes:
+        code: The outcome.
+        error: The estimated rms error of the value, as a share of its range over the box.
+        residual: The rms Bellman residual where nothing was fitted, as a share of the reward.
+        mean_return: The mean closed-loop return from the box, or NaN if nothing was simulated.
+        regret: What rivals gain over the policy, as a share of the mean cost above the best, or NaN
+            if none was run.
+    """
+
+    code: Count
+    error: Scalar
+    residual: Scalar
+    mean_return: Scalar
+    regret: Scalar
+
+    @abc.abstractmethod
+    def lines(self, domain: Box) -> list[tuple[str, str]]:
+        """The evidence in words."""
 
 
 class SolveError(RuntimeError):

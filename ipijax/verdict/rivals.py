@@ -12,21 +12,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..arrays import scatter
-from ..checks import is_traced
-from ..compiler import compiled_with
-from ..flow.optimiser import Trajectory
-from ..flow.paths import Outcome, Paths
-from ..improvement.regulated import Regulated
-from ..problem.box import Box
-from ..problem.regulator import Regulator
-from .bench import Bench
-from .plans import Optimised, optimise, planner
+from ipijax.critics.improvement.regulated import Regulated
+from ipijax.flow.optimiser import Trajectory
+from ipijax.flow.paths import Paths
+from ipijax.flow.segment import Outcome
+from ipijax.problem.box import Box
+from ipijax.problem.regulator import Regulator
+from ipijax.tracing.arrays import scatter
+from ipijax.tracing.checks import is_traced
+from ipijax.tracing.compiler import compiled_with
+from ipijax.tracing.types import (
+    States,
+)
+from ipijax.verdict.bench import Bench
+from ipijax.verdict.plans import Optimised, optimise, planner
 
 _SAMPLED, _RESTS, _NEARBY = 48, 6, 16
 # Each start has three guesses: the policy's path, LQR's, and the policy's after a random kick.
 _GUESSES = 3
-_HARDEST = 8.0  # The hardest kick, in half-widths of the usual range of actions.
+_HARDEST = 8.0  # The hardest kick, in half-widths of the action range.
 # In half-widths of the box: two rests are one, a start is near a rest, a path has run away.
 _SAME, _NEAR, _AWAY = 0.02, 0.05, 10.0
 # The optimiser's steps are stable up to this horizon, in times of the fastest motion it resolves.
@@ -161,9 +165,9 @@ def _trials(bench: Bench, region: Box, goal: Array, paths: Paths, sampled: int) 
 @compiled_with(light=True)
 def _guesses(
     bench: Bench, policy: Regulated, paths: Paths, trials: _Trials
-) -> tuple[Trajectory, Array, Array]:
-    """The optimiser's first paths, their horizons, and the gain that is not worth a sweep."""
-    count, m = len(trials.starts), bench.usual.size
+) -> tuple[States, Trajectory, Array, Array]:
+    """The optimiser's starts and first paths, their horizons, and the gain that is not worth a sweep."""
+    count, m = len(trials.starts), bench.action_range.size
     longest = _LONGEST * (bench.slow_time / 4 if bench.two_speed else bench.units.time)
     draws = scatter(count, m + 3)
     # A plan's kept part should outlast the policy's own transient.
@@ -174,20 +178,22 @@ def _guesses(
 
     def guess(kind: Any, draw: Any, x: Array, horizon: Array) -> Trajectory:
         def act(time: Array, x: Array) -> Array:
-            share = time / horizon
+            share, x = time / horizon, bench.modes.lift(x)
             sides = jnp.sign(jnp.sin(2 * np.pi * draw[3:] + 60 * draw[2] ** 2 * share))
-            kick = bench.usual.centre + bench.usual.radius * sides * _HARDEST ** (draw[0] ** 2)
+            kick = bench.action_range.centre + bench.action_range.radius * sides * _HARDEST ** (
+                draw[0] ** 2
+            )
             kicked = (kind == 2) & (share < 0.3 * draw[1] ** 2 + 0.01)
             return jnp.where(kicked, kick, jnp.where(kind == 1, policy.regulator(x), policy(x)))
 
-        return planner(bench, horizon).guess(act, x, parts=8)
+        return planner(bench, horizon).guess(act, bench.modes.project(x), parts=8)
 
     kinds, repeated = np.repeat(np.arange(_GUESSES), count), (_GUESSES, 1)
-    guesses = jax.vmap(guess)(
-        kinds, np.tile(draws, repeated), jnp.tile(trials.starts, repeated), horizons
-    )
+    starts = jnp.tile(trials.starts, repeated)
+    guesses = jax.vmap(guess)(kinds, np.tile(draws, repeated), starts, horizons)
     local = np.arange(count) >= count - _NEARBY
     return (
+        starts,
         guesses,
         horizons,
         trials.scale * _RESOLUTION * np.tile(np.where(local, 0.1, 1), _GUESSES),

@@ -1,0 +1,28 @@
+"""The short report that printing an answer gives."""
+
+import numpy as np
+
+from ipijax.interfaces.method import Method
+from ipijax.tracing.types import Count, Scalar
+from ipijax.verdict.result import Code, Result, Verdict
+
+
+def report(
+    kind: str, method: Method, verdict: Verdict, tolerance: Scalar, iterations: Count | None
+) -> str:
+    """A few lines: the outcome, the evidence, and the choices made."""
+    limit = f"tolerance {float(tolerance):g}" if tolerance < np.inf else "no tolerance"
+    rounds = "" if iterations is None else f", {int(iterations)} rounds"
+    used = f"{method.name} with {method.basis}{rounds}"
+    if method.plan.stand_in:
+        used = f"the {method.plan.stand_in}, which earned more than {used}"
+    if method.plan.horizon:
+        used += f"; the value looks ahead for {float(method.plan.horizon.duration):.3g}"
+    lines = [
+        ("error", f"{float(verdict.error):.2g} of the value's range, rms over the box ({limit})"),
+        *verdict.lines(method.plan.domain),
+        ("method", used),
+        ("windows", method.plan.describe(method.window)),
+    ]
+    outcome = "success" if verdict.code == Code.SUCCESS else f"FAILED, {Result(verdict.code)}"
+    return "\n".join([f"{kind}: {outcome}", *(f"  {a:<12}{b}" for a, b in lines)])

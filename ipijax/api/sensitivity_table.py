@@ -1,0 +1,184 @@
+"""How a value changes with each number in a problem's ``args``."""
+
+import contextlib
+import dataclasses
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from ipijax.api.figures import subplots
+from ipijax.core.slopes import Loop
+from ipijax.core.values import is_beyond
+from ipijax.problem.box import Box
+from ipijax.problem.plant import Plant, trace_problem
+from ipijax.problem.problem import Problem, numbers_as_arrays
+from ipijax.tracing.arrays import scatter
+from ipijax.tracing.checks import as_floats, constant
+from ipijax.tracing.compiler import compiled
+from ipijax.tracing.expression import Expression
+
+# Differences step over this share of a parameter, which is wide enough to average out chatter.
+_STEP = 0.02
+# What the simulation's own steps may add to an error, as a share of the derivative.
+_DISCRETISATION = 5e-4
+
+
+@dataclasses.dataclass(frozen=True)
+class Sensitivity:
+    """The derivatives of a value.
+
+    Attributes:
+        value: The value whose derivatives these are.
+        table: A row for each number in ``args``: the ``parameter`` itself, the ``derivative``, the
+            ``elasticity`` (the value's relative change per relative change of the parameter), and
+            the estimated ``error`` and ``elasticity_error`` of those two.
+    """
+
+    value: float
+    table: pd.DataFrame
+
+    def plot(self) -> Any:
+        """Bars of the derivatives and elasticities, with their errors."""
+        table = self.table
+        axs = subplots(1, 2, sharey=True, figsize=(8, 1.5 + 0.3 * len(table)))
+        labels = [label.replace("$", r"\$") for label in table.index]
+        errors = {"derivative": table.error, "elasticity": table.elasticity_error}
+        for ax, (name, error) in zip(axs, errors.items(), strict=True):
+            ax.barh(labels, table[name], xerr=error, capsize=3)
+            ax.axvline(0, color="black", linewidth=0.8)
+            ax.set_xlabel(name)
+        axs[0].invert_yaxis()
+        return axs
+
+    def __repr__(self) -> str:
+        return f"Sensitivity of the value {self.value:.6g}\n{self.table}"
+
+
+class Study(eqx.Module):
+    """A closed loop whose plant can be given other ``args``.
+
+    Attributes:
+        region: Where its value is known, if not everywhere.
+        error: The value's greatest error, as a share of its range.
+        shapes: The name and the shape of each array in ``args``.
+    """
+
+    loop: Loop
+    region: Box | None
+    error: Array
+    shapes: tuple[tuple[str, tuple[int, ...]], ...] = eqx.field(static=True)
+
+    @staticmethod
+    def of(problem: Problem, loop: Loop, region: Box | None, error: Array) -> "Study":
+        """A mass written as 1 is as much a parameter as one written as 1.0, if it works as one."""
+        args = numbers_as_arrays(problem.args)
+        if any(map(_is_integer, jax.tree.leaves(args))):
+            reals = jax.tree.map(lambda a: a.astype(float) if _is_integer(a) else a, args)
+            with contextlib.suppress(TypeError, ValueError):
+                plant = trace_problem(dataclasses.replace(problem, args=reals))
+                args, loop = reals, dataclasses.replace(loop, plant=plant)
+        shapes = tuple(
+            (jax.tree_util.keystr(path, simple=True, separator=".") or "args", leaf.shape)
+            for path, leaf in jax.tree.leaves_with_path(eqx.filter(args, eqx.is_inexact_array))
+        )
+        return constant(Study(loop, region, error, shapes))
+
+    @property
+    def labels(self) -> list[str]:
+        """A name for each number in ``args``."""
+        return [
+            name + (str(list(index)) if index else "")
+            for name, shape in self.shapes
+            for index in np.ndindex(shape)
+        ]
+
+    def at(self, x: Any) -> Sensitivity:
+        """The table for a state, or for the mean over states."""
+        box = self.loop.plant.states
+        if not self.labels:
+            raise ValueError(
+                "The problem's args hold no numbers. Put the parameters to study there."
+            )
+        states = box.at(scatter(64, box.size)) if x is None else np.atleast_1d(as_floats(x, "x"))
+        if states.shape[-1] != box.size:
+            raise ValueError(
+                f"x has shape {states.shape}, but its last axis must be {box.size} long."
+            )
+        points: Any = states.reshape(-1, box.size)
+        if self.region and jax.vmap(is_beyond, (None, 0))(self.region, points).any():
+            raise ValueError(f"x must lie where the value is known, which is in {self.region}.")
+        numbers, value, slopes, errors = map(np.asarray, _slopes(self.loop, points))
+        # A smooth policy's error enters the derivative directly, and the value only squared.
+        share = _DISCRETISATION + (0 if self.loop.smooth is None else np.sqrt(float(self.error)))
+        errors = errors + share * np.abs(slopes)
+        relative = numbers / (value or np.nan)
+        doubt = float(self.error * self.loop.spread) / (abs(value) or np.nan)
+        columns = {
+            "parameter": numbers,
+            "derivative": slopes,
+            "error": errors,
+            "elasticity": slopes * relative,
+            "elasticity_error": np.abs(errors * relative) + np.abs(slopes * relative) * doubt,
+        }
+        return Sensitivity(float(value), pd.DataFrame(columns, index=self.labels))
+
+
+def _is_integer(leaf: Any) -> bool:
+    return eqx.is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.integer)
+
+
+@compiled
+def _slopes(loop: Loop, states: Any) -> tuple[Array, Array, Array, Array]:
+    """The parameters, the mean value, its derivatives, and their errors."""
+    reals, others = eqx.partition(loop.plant.reward.parameters, eqx.is_inexact_array)
+    numbers, unravel = ravel_pytree(reals)
+
+    def changed(numbers: Array) -> Plant:
+        return _with_parameters(loop.plant, eqx.combine(unravel(numbers), others))
+
+    def mean(function: Any, numbers: Array) -> Array:
+        varied = dataclasses.replace(loop, plant=changed(numbers))
+        return jnp.mean(jax.vmap(function, (None, 0))(varied, states))
+
+    def on_optimum(factor: Array, x: Array) -> tuple[Array, Array]:
+        path = dataclasses.replace(loop, duration=factor * loop.duration).extremal(x)
+        return jax.grad(lambda p: path.envelope(changed(p), x, loop.two_speed))(numbers), path.doubt
+
+    if loop.optimal:  # The second estimate takes other steps, and so converges differently.
+        each = jax.vmap(jax.vmap(on_optimum, (None, 0)), (0, None))
+        (slopes, seconds), (doubts, _) = each(jnp.array([1.0, 0.7]), states)
+        errors = 3 * jnp.abs(slopes - seconds) + doubts[:, None] * jnp.abs(slopes)
+        return numbers, mean(Loop.__call__, numbers), slopes.mean(0), errors.mean(0)
+    if loop.switching:
+        value, slopes = jax.value_and_grad(mean, 1)(Loop.__call__, numbers)
+        steps = _STEP * jnp.where(numbers == 0, 1, jnp.abs(numbers))
+        moves = jnp.vstack([jnp.diag(steps), -jnp.diag(steps)])
+        ends = jax.lax.map(lambda move: mean(Loop.by_path, numbers + move), moves)
+        second = (ends[: len(steps)] - ends[len(steps) :]) / (2 * steps)
+        return numbers, value, slopes, 2 * jnp.abs(slopes - second)
+
+    def on_path(factor: Array) -> tuple[Array, Array]:
+        """The second estimate takes longer steps, for a longer time."""
+        units = loop.units._replace(time=factor * loop.units.time)
+        longer: dict[str, Any] = {"units": units, "duration": factor * loop.duration}
+        return jax.value_and_grad(mean, 1)(
+            lambda old, x: dataclasses.replace(old, **longer)(x), numbers
+        )
+
+    values, (slopes, second) = jax.lax.map(on_path, jnp.array([1.0, 1.5]))
+    return numbers, values[0], slopes, 2 * jnp.abs(slopes - second)
+
+
+def _with_parameters(plant: Plant, parameters: tuple[Any, ...]) -> Plant:
+    def changed(term: Expression) -> Expression:
+        return eqx.tree_at(lambda e: e.parameters, term, parameters)
+
+    return dataclasses.replace(
+        plant, dynamics=changed(plant.dynamics), reward=changed(plant.reward)
+    )

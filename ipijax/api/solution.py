@@ -1,0 +1,203 @@
+"""What `solve` and `evaluate` return."""
+
+import operator
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax import Array
+
+from ipijax.api.report import report
+from ipijax.api.sensitivity_table import Sensitivity, Study
+from ipijax.core.rounds import Round
+from ipijax.critics.improvement.policies import Either
+from ipijax.interfaces.method import Method
+from ipijax.interfaces.plan import Weights
+from ipijax.problem.box import Box
+from ipijax.problem.plant import Plant
+from ipijax.tracing.checks import is_traced
+from ipijax.tracing.function import StateFunction
+from ipijax.tracing.types import (
+    Policy,
+)
+from ipijax.verdict.result import Code, Result, SolveError, Verdict
+
+
+class Iterate(NamedTuple):
+    """Round i: the value vᵢ of the policy πᵢ, and the improved policy πᵢ₊₁."""
+
+    value: StateFunction
+    policy: StateFunction
+
+
+class History(eqx.Module):
+    """The rounds of the iteration that gave the answer, as a sequence of `Iterate`.
+
+    Attributes:
+        changes: How far each round moved the value, as a share of its range.
+    """
+
+    changes: Array
+    trail: Weights
+    first: Round
+    initial: Policy
+    method: Method
+    plant: Plant
+
+    def __len__(self) -> int:
+        return self.changes.shape[-1]
+
+    def __iter__(self) -> Iterator[Iterate]:
+        return (self[i] for i in range(len(self)))
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[i] for i in range(len(self))[index]]
+        i, n = range(len(self))[operator.index(index)], self.plant.states.size
+        marker = np.zeros(self.changes.shape[:-1])
+
+        def weights(i: int) -> Weights:
+            return self.first.weights if i < 0 else jax.tree.map(lambda leaf: leaf[i], self.trail)
+
+        evaluated = self.method.policy(weights(i - 1), self.plant)
+        if i == 0:
+            evaluated = Either(self.first.fresh, self.initial, evaluated)
+        value = self.method.value(weights(i).critic, evaluated)
+        policy = self.method.policy(weights(i), self.plant)
+        return Iterate(*(StateFunction(f, n, batch_marker=marker) for f in (value, policy)))
+
+    def __repr__(self) -> str:
+        return f"History({len(self)} rounds)"
+
+
+class Answer(eqx.Module):
+    """A value function with its verdict.
+
+    Attributes:
+        value: ``value(x)``, for a state or any batch of them.
+        method: The method, with every automatic choice filled in. Pass it back under a transform.
+        verdict: The evidence in full.
+        tolerance: The error that counts as a success.
+        states: The problem's box.
+        study: What `sensitivity` needs, if there is a model.
+    """
+
+    value: StateFunction
+    method: Method
+    verdict: Verdict
+    tolerance: Array
+    states: Box
+    study: Study | None
+
+    @property
+    def success(self) -> Array:
+        """Whether the policy is admissible and near the best, and the value true."""
+        return self.verdict.code == Code.SUCCESS
+
+    @property
+    def error(self) -> Array:
+        """The estimated rms error of the value over the box, as a share of the value's range."""
+        return self.verdict.error
+
+    @property
+    def result(self) -> Result:
+        """A code with a message."""
+        return Result(self.verdict.code)
+
+    def sensitivity(self, x: Any = None) -> Sensitivity:
+        """The value's derivative in every number of the problem's ``args``, without solving again.
+
+        Args:
+            x: A state, or states to average the value over; by default points across the box.
+        """
+        if self.study is None:
+            raise ValueError("Sensitivities need a model, and this answer came from logs.")
+        if is_traced(self) or np.ndim(self.success):
+            raise ValueError(
+                "sensitivity needs one concrete answer. Under a transform use jax.grad."
+            )
+        if not self.success:
+            raise SolveError(f"A failed answer has no true derivatives.\n{self}", self)
+        return self.study.at(x)
+
+    def __getitem__(self, index: int) -> Self:
+        """One answer of a batch."""
+        if not np.ndim(self.verdict.code):
+            raise TypeError("This is one answer, not a batch such as sweep gives.")
+        place = range(len(self.verdict.code))[operator.index(index)]
+        return jax.tree.map(lambda leaf: leaf[place], self)
+
+    def __repr__(self) -> str:
+        if is_traced(self.verdict) or np.ndim(self.verdict.code):
+            return f"{type(self).__name__}(result={self.result}, error={self.error})"
+        rounds = getattr(self, "iterations", None)
+        return report(type(self).__name__, self.method, self.verdict, self.tolerance, rounds)
+
+
+class _Gain(eqx.Module):
+    policy: StateFunction
+
+    def __call__(self, x: Array) -> Array:
+        return -jax.jacfwd(self.policy)(x)
+
+
+class Solution(Answer):
+    """An optimal controller and its value function. See `Answer` for the rest.
+
+    Attributes:
+        policy: ``policy(x)``, for a state or any batch of them.
+        iterations: The rounds of the iteration that gave the answer.
+        history: Those rounds.
+        settled: Whether the policy's derivatives in the problem's parameters can be had.
+    """
+
+    policy: StateFunction
+    iterations: Array
+    history: History
+    settled: Array
+
+    def gain(self, x: Any) -> Array:
+        """The local feedback gain −∂u/∂x, of shape (m, n) after any batch axes of the state."""
+        return StateFunction(_Gain(self.policy), self.policy.states)(x)
+
+    @property
+    def regret(self) -> Array:
+        """What rivals gain over the policy, as a share of the mean cost above the best.
+
+        It is NaN for a recipe and for an answer from logs, where no rival is run.
+        """
+        return self.verdict.regret
+
+    __repr__ = Answer.__repr__
+
+
+class Evaluation(Answer):
+    """The value of one policy, with the method's own function of it. See `Answer` for the rest."""
+
+    functions: dict[str, StateFunction]
+
+    __repr__ = Answer.__repr__
+
+    @property
+    def advantage(self) -> StateFunction:
+        """IAPI's ``advantage(x, u)``, equation (37)."""
+        return self._own("advantage", "IAPI")
+
+    @property
+    def q(self) -> StateFunction:
+        """IQPI's ``q(x, u)``, equation (44)."""
+        return self._own("q", "IQPI")
+
+    @property
+    def c(self) -> StateFunction:
+        """ICPI's ``c(x)``, equation (51)."""
+        return self._own("c", "ICPI")
+
+    def _own(self, name: str, owner: str) -> StateFunction:
+        if name not in self.functions:
+            raise AttributeError(
+                f"{self.method.name} does not learn {name}. Evaluate with {owner}()."
+            )
+        return self.functions[name]

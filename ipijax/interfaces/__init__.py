@@ -1,0 +1,1 @@
+"""What a method, a fitter and a source are, and the plan that joins them."""

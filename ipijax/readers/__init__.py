@@ -1,0 +1,1 @@
+"""Reading log files into episodes."""

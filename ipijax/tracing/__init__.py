@@ -1,0 +1,1 @@
+"""JAX plumbing: traced functions, compiling, arrays and devices. It knows nothing of control."""

@@ -1,0 +1,77 @@
+"""The callables that users get: lists and batches in, compiled, safe to close over."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ipijax.tracing.arrays import CHUNK, chunked_map
+from ipijax.tracing.checks import as_floats, require_x64
+from ipijax.tracing.compiler import compiled
+
+
+@compiled
+def _apply(single: Callable[..., Array], *points: Array) -> Array:
+    def checked(*point: Array) -> Array:
+        # A search over actions would turn a dead sensor's NaN into an action.
+        return jnp.where(jnp.isnan(jnp.concatenate(point)).any(), jnp.nan, single(*point))
+
+    batch = jnp.broadcast_shapes(*(point.shape[:-1] for point in points))
+    if not batch:
+        return checked(*points)
+    flat = [jnp.broadcast_to(p, (*batch, p.shape[-1])).reshape(-1, p.shape[-1]) for p in points]
+    out = chunked_map(checked, *flat, chunk=4 * CHUNK)
+    return out.reshape(*batch, *out.shape[1:])
+
+
+class StateFunction(eqx.Module):
+    """A function of a state, or of a state and an action, with any leading batch axes.
+
+    Attributes:
+        single: The function of one point, a pytree with array leaves.
+        states: The length of a state.
+        actions: The length of an action, if the function takes one.
+    """
+
+    single: Callable[..., Array]
+    states: int = eqx.field(static=True)
+    actions: int | None = eqx.field(static=True, default=None)
+    batch_marker: Any = eqx.field(default_factory=lambda: np.zeros(()))
+
+    def __call__(self, x: Any, u: Any = None) -> Array:
+        require_x64()
+        if np.ndim(self.batch_marker):
+            raise ValueError(
+                f"This is a batch of {np.shape(self.batch_marker)} solutions. Query it under vmap: "
+                "jax.vmap(lambda s: s.value(x))(solutions)."
+            )
+        if (u is None) != (self.actions is None):
+            raise TypeError("This function takes " + ("(x)." if u is not None else "(x, u)."))
+        points = [_points(x, self.states, "state")]
+        if self.actions is not None:
+            points.append(_points(u, self.actions, "action"))
+        return _apply(self.single, *points)
+
+    # jax.jit hashes the callable that it is given, and arrays have no hash.
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __repr__(self) -> str:
+        return f"StateFunction({type(self.single).__name__}, states={self.states})"
+
+
+def _points(value: Any, length: int, name: str) -> Array:
+    points = as_floats(value, f"The {name}")
+    if points.ndim == 0 and length == 1:
+        return points.reshape(1)
+    if points.shape[-1:] != (length,):
+        raise ValueError(
+            f"The {name} has shape {points.shape}, but its last axis must have length {length}."
+        )
+    return points

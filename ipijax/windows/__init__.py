@@ -1,1 +1,0 @@
-"""Short stretches of motion, simulated or logged."""
