@@ -10,7 +10,9 @@ import nbformat
 
 ROOT = Path(__file__).parents[1]
 
-for page in [ROOT / "README.md", ROOT / "docs/problems.md", ROOT / "docs/sensitivities.md"]:
+PAGES = ["README.md", "docs/problems.md", "docs/constraints.md", "docs/sensitivities.md"]
+
+for page in map(ROOT.joinpath, PAGES):
     for block in re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
         print(f"Running {page.name}", flush=True)
         subprocess.run([sys.executable, "-c", block], check=True)

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 import ipijax as ipi
 from ipijax.core import evaluation
 from ipijax.interfaces.source import Request
-from ipijax.problem.plant import trace_problem
+from ipijax.problem.tracing import trace_problem
 
 from . import numpy_baseline
 from .measure import RESULTS, fastest, isolated, once, peak_megabytes, publish

@@ -12,7 +12,7 @@ import numpy as np
 
 import ipijax as ipi
 from ipijax.flow.solvers import march
-from ipijax.problem.plant import trace_problem
+from ipijax.problem.tracing import trace_problem
 
 Policy = Callable[[Any], Any]
 
@@ -41,15 +41,14 @@ def simulate(
     return tuple(map(np.asarray, jax.jit(jax.vmap(path))(starts)))
 
 
-def linearised(problem: ipi.Problem, goal: np.ndarray) -> Policy:
+def linearised(problem: ipi.Problem, goal: Any, rest: Any) -> Policy:
     """python-control's LQR for the plant's linearisation at the goal."""
     plant = trace_problem(problem)
-    rest = np.zeros(plant.actions.size)
     A, B = jax.jacfwd(lambda x, u: plant.dynamics(x, u), (0, 1))(goal, rest)
     Q, R = (-jax.hessian(lambda x, u: plant.reward(x, u), k)(goal, rest) / 2 for k in (0, 1))
     shifted = A - plant.discount_rate / 2 * np.eye(len(goal))
     gain = control.lqr(*map(np.asarray, (shifted, B, Q, R)))[0]
-    return lambda x: -gain @ (plant.states.wrap(x) - goal)
+    return lambda x: rest - gain @ plant.states.offset(x, goal)
 
 
 def on_grid(problem: ipi.Problem, domain: ipi.Box, size: int, step: float) -> Callable[[], Policy]:

@@ -4,11 +4,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
-from jax import Array
+from jaxtyping import PyTree
 
 from ipijax.critics import Gaussians
 from ipijax.methods import IAPI, ICPI, IEPI, IPI, IQPI, Method
+from ipijax.tracing.types import (
+    Array,
+)
 
 NAMES = ("ipi", "iapi", "iqpi", "iepi", "icpi")
 
@@ -29,7 +33,7 @@ def method(name: str) -> Method:
     if key not in NAMES:
         raise ValueError(f"There is no method {name!r}. Choose one of {', '.join(NAMES)}.")
     settings: dict[str, Any] = {
-        "basis": Gaussians(13, precision=(1.0, 0.5), seamless=False),
+        "basis": Gaussians(13, precision=np.array([1.0, 0.5]), seamless=False),
         "window": 0.01,
         "steps": 10,
         "quadrature": "trapezoid",
@@ -38,7 +42,7 @@ def method(name: str) -> Method:
         "recipe": True,
     }
     actor: dict[str, Any] = {
-        "action_basis": Gaussians(13, precision=1.0),
+        "action_basis": Gaussians(13, precision=np.ones(())),
         "anchors": (50, 50),
         "optimizer": _ADAM,
         "actor_steps": _ACTOR_STEPS,
@@ -48,13 +52,13 @@ def method(name: str) -> Method:
         "iepi": IEPI(samples=(17, 17), **settings),
         "icpi": ICPI(samples=(17, 17, 2), **settings),
         "iapi": IAPI(samples=(17, 17, 17), **settings, **actor),
-        "iqpi": IQPI(samples=(25, 31, 25), beta=1.0, **settings, **actor),
+        "iqpi": IQPI(samples=(25, 31, 25), beta=np.ones(()), **settings, **actor),
     }[key]
 
 
 class _RudState(NamedTuple):
     step: Array
-    velocity: Any
+    velocity: PyTree
     stopped: Array
 
 
@@ -67,10 +71,10 @@ def rud(
     λⱼ = 0.999 (1 − ηⱼ/rate). It stops moving once ‖v‖ is below the tolerance.
     """
 
-    def init(parameters: Any) -> _RudState:
+    def init(parameters: PyTree) -> _RudState:
         return _RudState(jnp.array(0), jax.tree.map(jnp.zeros_like, parameters), jnp.array(False))
 
-    def update(gradient: Any, state: Any, parameters: Any = None) -> tuple[Any, _RudState]:
+    def update(gradient: PyTree, state: Any, parameters: PyTree = None) -> tuple[Any, _RudState]:
         share = 1 / jnp.maximum(state.step + 1.0 - warm_steps, 1)
         velocity = jax.tree.map(
             lambda v, g: jnp.where(state.stopped, 0, 0.999 * (1 - share) * v - rate * share * g),

@@ -8,6 +8,9 @@ import numpy as np
 from ipijax.api.figures import subplots
 from ipijax.api.rollout import Rollout
 from ipijax.api.solution import Answer, Solution
+from ipijax.tracing.types import (
+    Numbers,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -20,7 +23,8 @@ def value(
     ax: "Axes | None" = None,
     *,
     axes: Sequence[int] = (0, 1),
-    at: Any = None,
+    at: Numbers | None = None,
+    t: float | None = None,
     **style: Any,
 ) -> "Axes":
     """The value over the problem's box: a curve for one state, and otherwise a map.
@@ -28,9 +32,10 @@ def value(
     Args:
         axes: The two states to vary.
         at: The state that gives the others; by default the box's centre.
+        t: The time, if the problem has a horizon; by default 0.
         style: Passed to Matplotlib.
     """
-    return _field(answer, answer.value, "value", ax, axes, at, style)
+    return _field(answer, lambda x: answer.value(x, t=t), "value", ax, axes, at, style)
 
 
 def policy(
@@ -39,12 +44,19 @@ def policy(
     *,
     action: int = 0,
     axes: Sequence[int] = (0, 1),
-    at: Any = None,
+    at: Numbers | None = None,
+    t: float | None = None,
     **style: Any,
 ) -> "Axes":
     """One action over the problem's box. See `value` for the other arguments."""
     return _field(
-        solution, lambda x: solution.policy(x)[..., action], f"u[{action}]", ax, axes, at, style
+        solution,
+        lambda x: solution.policy(x, t=t)[..., action],
+        f"u[{action}]",
+        ax,
+        axes,
+        at,
+        style,
     )
 
 
@@ -81,7 +93,7 @@ def _field(
     label: str,
     ax: "Axes | None",
     axes: Sequence[int],
-    at: Any,
+    at: Numbers | None,
     style: dict[str, Any],
 ) -> "Axes":
     box, ax = answer.states, ax or subplots()

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import ipijax as ipi
-from ipijax import progress
+from ipijax.search import progress
 
 from . import truth
 

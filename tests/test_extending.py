@@ -85,7 +85,7 @@ def test_it_solves_prints_differentiates_saves_and_exports(method, name, accurac
     assert name in str(solution)
 
     slope = jax.grad(lambda pole: ipi.solve(problem(pole), solution.method).value([0.8]))(-0.5)
-    assert slope == pytest.approx(-0.64 * jax.grad(cost)(-0.5), rel=1e-2)
+    assert slope == pytest.approx(-0.64 * float(jax.grad(cost)(-0.5)), rel=1e-2)
 
     ipi.save(tmp_path / "saved", solution)
     np.testing.assert_allclose(ipi.load(tmp_path / "saved").value(x), solution.value(x), atol=1e-9)

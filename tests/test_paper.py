@@ -10,8 +10,8 @@ import pytest
 
 import ipijax as ipi
 from benchmarks import numpy_baseline
-from ipijax import study
 from ipijax.__main__ import main
+from ipijax.api import study
 from ipijax.critics.rows import Rows
 from ipijax.tracing.arrays import Points
 

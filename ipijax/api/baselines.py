@@ -1,20 +1,25 @@
 """Clipped LQR for a problem, and the regret of any controller."""
 
-from collections.abc import Callable
+import dataclasses
 from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
 
 from ipijax.api.solve import solve
 from ipijax.critics.improvement.regulated import unregulated
-from ipijax.problem.plant import Plant, trace_policy, trace_problem
+from ipijax.problem.plant import Plant
 from ipijax.problem.problem import Problem
+from ipijax.problem.tracing import trace_policy, trace_problem
 from ipijax.search.survey import Survey, survey
+from ipijax.search.training import with_modes
 from ipijax.tracing.arrays import numbers
 from ipijax.tracing.checks import is_transformed
 from ipijax.tracing.function import StateFunction
+from ipijax.tracing.types import (
+    Array,
+    UserFunction,
+)
 from ipijax.verdict.bench import Bench
 from ipijax.verdict.faults import refuse_faults
 from ipijax.verdict.rivals import contest
@@ -57,9 +62,15 @@ def lqr(problem: Problem) -> LQR:
     The dynamics are linearised there, and the weights are the second derivatives of the reward, or
     of the Hamiltonian where the goal is a compromise between the state and the action.
 
+    It knows nothing of constraints, a target or a horizon.
+
     Raises:
         ValueError: The problem has no steady state, or no Riccati gain there.
     """
+    if isinstance(problem, Problem):
+        problem = dataclasses.replace(
+            problem, constraints=None, target=None, horizon=None, terminal_reward=None
+        )
     plant, scales = _surveyed(problem, "lqr")
     regulator = scales.regulator
     assert regulator is not None
@@ -78,7 +89,7 @@ def lqr(problem: Problem) -> LQR:
     return LQR(regulator, plant.states.size)
 
 
-def regret(problem: Problem, policy: Callable[[Array], Any]) -> float:
+def regret(problem: Problem, policy: UserFunction) -> float:
     """What rivals gain over ``policy(x)``, as a share of the mean cost above the best.
 
     This is the measurement behind ``solution.regret``, with the trajectory optimiser run from all
@@ -95,7 +106,7 @@ def regret(problem: Problem, policy: Callable[[Array], Any]) -> float:
         unregulated(trace_policy(policy, plant), scales.regulator),
     )
     paths = bench.follow(ours)
-    if not np.isfinite(paths.returns).all():
+    if not paths.admissible:
         return np.inf
     # An optimiser that starts from a poor policy's paths may never find the swing that pays.
     best = solve(problem, throw=False).policy.single
@@ -111,4 +122,4 @@ def _surveyed(problem: Problem, name: str) -> tuple[Plant, Survey]:
         raise ValueError(f"{name} needs concrete numbers. Call it outside jit, grad and vmap.")
     scales = jax.device_get(survey(plant, regulate=True))
     refuse_faults(plant, scales.action_range, False)
-    return plant, scales
+    return plant, with_modes(plant, scales)

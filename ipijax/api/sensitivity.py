@@ -1,23 +1,22 @@
 """Solving and differentiating in one call."""
 
-from collections.abc import Callable
-from typing import Any
-
-from jax import Array
-
 from ipijax.api.sensitivity_table import Sensitivity
 from ipijax.api.solve import evaluate, solve
 from ipijax.methods import Method
 from ipijax.problem.problem import Problem
+from ipijax.tracing.types import (
+    Numbers,
+    UserFunction,
+)
 
 
 def sensitivity(
     problem: Problem,
-    x: Any = None,
+    x: Numbers | None = None,
     *,
-    policy: Callable[[Array], Any] | None = None,
+    policy: UserFunction | None = None,
     method: Method | None = None,
-    initial_policy: Callable[[Array], Any] | None = None,
+    initial_policy: UserFunction | None = None,
 ) -> Sensitivity:
     """Solve the problem, and differentiate its value in every number of ``args``.
 

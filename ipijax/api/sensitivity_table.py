@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -9,19 +10,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from jax import Array
 from jax.flatten_util import ravel_pytree
+from jaxtyping import PyTree
 
 from ipijax.api.figures import subplots
 from ipijax.core.slopes import Loop
 from ipijax.core.values import is_beyond
 from ipijax.problem.box import Box
-from ipijax.problem.plant import Plant, trace_problem
+from ipijax.problem.plant import Plant
 from ipijax.problem.problem import Problem, numbers_as_arrays
+from ipijax.problem.tracing import trace_problem
 from ipijax.tracing.arrays import scatter
 from ipijax.tracing.checks import as_floats, constant
 from ipijax.tracing.compiler import compiled
 from ipijax.tracing.expression import Expression
+from ipijax.tracing.types import (
+    Array,
+    Numbers,
+    Scalar,
+    State,
+)
 
 # Differences step over this share of a parameter, which is wide enough to average out chatter.
 _STEP = 0.02
@@ -98,19 +106,21 @@ class Study(eqx.Module):
             for index in np.ndindex(shape)
         ]
 
-    def at(self, x: Any) -> Sensitivity:
+    def at(self, x: Numbers | None) -> Sensitivity:
         """The table for a state, or for the mean over states."""
         box = self.loop.plant.states
         if not self.labels:
             raise ValueError(
                 "The problem's args hold no numbers. Put the parameters to study there."
             )
-        states = box.at(scatter(64, box.size)) if x is None else np.atleast_1d(as_floats(x, "x"))
-        if states.shape[-1] != box.size:
-            raise ValueError(
-                f"x has shape {states.shape}, but its last axis must be {box.size} long."
-            )
-        points: Any = states.reshape(-1, box.size)
+        n = box.size - self.loop.plant.timed
+        states = (
+            box.at(scatter(64, box.size))[:, :n] if x is None else np.atleast_1d(as_floats(x, "x"))
+        )
+        if states.shape[-1] != n:
+            raise ValueError(f"x has shape {states.shape}, but its last axis must be {n} long.")
+        points = states.reshape(-1, n)
+        points = np.hstack([points, np.tile(box.high[n:], (len(points), 1))])
         if self.region and jax.vmap(is_beyond, (None, 0))(self.region, points).any():
             raise ValueError(f"x must lie where the value is known, which is in {self.region}.")
         numbers, value, slopes, errors = map(np.asarray, _slopes(self.loop, points))
@@ -129,33 +139,33 @@ class Study(eqx.Module):
         return Sensitivity(float(value), pd.DataFrame(columns, index=self.labels))
 
 
-def _is_integer(leaf: Any) -> bool:
+def _is_integer(leaf: PyTree) -> bool:
     return eqx.is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.integer)
 
 
 @compiled
-def _slopes(loop: Loop, states: Any) -> tuple[Array, Array, Array, Array]:
+def _slopes(loop: Loop, states: Array) -> tuple[Array, Array, Array, Array]:
     """The parameters, the mean value, its derivatives, and their errors."""
     reals, others = eqx.partition(loop.plant.reward.parameters, eqx.is_inexact_array)
     numbers, unravel = ravel_pytree(reals)
 
-    def changed(numbers: Array) -> Plant:
+    def changed(numbers: jax.Array) -> Plant:
         return _with_parameters(loop.plant, eqx.combine(unravel(numbers), others))
 
-    def mean(function: Any, numbers: Array) -> Array:
+    def mean(function: Callable[[Loop, State], Scalar], numbers: jax.Array) -> Array:
         varied = dataclasses.replace(loop, plant=changed(numbers))
         return jnp.mean(jax.vmap(function, (None, 0))(varied, states))
 
-    def on_optimum(factor: Array, x: Array) -> tuple[Array, Array]:
+    def on_optimum(factor: Array, x: State) -> tuple[Array, Array]:
         path = dataclasses.replace(loop, duration=factor * loop.duration).extremal(x)
-        return jax.grad(lambda p: path.envelope(changed(p), x, loop.two_speed))(numbers), path.doubt
+        return jax.grad(lambda p: loop.envelope(path, changed(p), x))(numbers), path.doubt
 
     if loop.optimal:  # The second estimate takes other steps, and so converges differently.
         each = jax.vmap(jax.vmap(on_optimum, (None, 0)), (0, None))
         (slopes, seconds), (doubts, _) = each(jnp.array([1.0, 0.7]), states)
         errors = 3 * jnp.abs(slopes - seconds) + doubts[:, None] * jnp.abs(slopes)
         return numbers, mean(Loop.__call__, numbers), slopes.mean(0), errors.mean(0)
-    if loop.switching:
+    if loop.switching and loop.plant.ending is None:
         value, slopes = jax.value_and_grad(mean, 1)(Loop.__call__, numbers)
         steps = _STEP * jnp.where(numbers == 0, 1, jnp.abs(numbers))
         moves = jnp.vstack([jnp.diag(steps), -jnp.diag(steps)])
@@ -179,6 +189,9 @@ def _with_parameters(plant: Plant, parameters: tuple[Any, ...]) -> Plant:
     def changed(term: Expression) -> Expression:
         return eqx.tree_at(lambda e: e.parameters, term, parameters)
 
-    return dataclasses.replace(
-        plant, dynamics=changed(plant.dynamics), reward=changed(plant.reward)
+    def is_term(part: PyTree) -> bool:
+        return isinstance(part, Expression)
+
+    return jax.tree.map(
+        lambda part: changed(part) if is_term(part) else part, plant, is_leaf=is_term
     )

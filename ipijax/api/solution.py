@@ -1,13 +1,13 @@
 """What `solve` and `evaluate` return."""
 
+import dataclasses
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
 import numpy as np
-from jax import Array
 
 from ipijax.api.report import report
 from ipijax.api.sensitivity_table import Sensitivity, Study
@@ -20,9 +20,19 @@ from ipijax.problem.plant import Plant
 from ipijax.tracing.checks import is_traced
 from ipijax.tracing.function import StateFunction
 from ipijax.tracing.types import (
+    Array,
+    Numbers,
     Policy,
+    Scalar,
+    State,
 )
 from ipijax.verdict.result import Code, Result, SolveError, Verdict
+
+
+def of_state(plant: Plant, single: Callable[[State], Array]) -> StateFunction:
+    """The function as users call it: of their own states, and of the time if there is a horizon."""
+    horizon = plant.ending.horizon if plant.ending else None
+    return StateFunction(single, plant.states.size - plant.timed, horizon=horizon)
 
 
 class Iterate(NamedTuple):
@@ -45,6 +55,7 @@ class History(eqx.Module):
     initial: Policy
     method: Method
     plant: Plant
+    horizon: Scalar | None
 
     def __len__(self) -> int:
         return self.changes.shape[-1]
@@ -55,7 +66,10 @@ class History(eqx.Module):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return [self[i] for i in range(len(self))[index]]
-        i, n = range(len(self))[operator.index(index)], self.plant.states.size
+        i, n = (
+            range(len(self))[operator.index(index)],
+            self.plant.states.size - (self.horizon is not None),
+        )
         marker = np.zeros(self.changes.shape[:-1])
 
         def weights(i: int) -> Weights:
@@ -66,7 +80,12 @@ class History(eqx.Module):
             evaluated = Either(self.first.fresh, self.initial, evaluated)
         value = self.method.value(weights(i).critic, evaluated)
         policy = self.method.policy(weights(i), self.plant)
-        return Iterate(*(StateFunction(f, n, batch_marker=marker) for f in (value, policy)))
+        return Iterate(
+            *(
+                StateFunction(f, n, horizon=self.horizon, batch_marker=marker)
+                for f in (value, policy)
+            )
+        )
 
     def __repr__(self) -> str:
         return f"History({len(self)} rounds)"
@@ -76,19 +95,21 @@ class Answer(eqx.Module):
     """A value function with its verdict.
 
     Attributes:
-        value: ``value(x)``, for a state or any batch of them.
+        value: ``value(x)``, for a state or any batch of them; with a horizon ``value(x, t=0.0)``.
         method: The method, with every automatic choice filled in. Pass it back under a transform.
         verdict: The evidence in full.
         tolerance: The error that counts as a success.
         states: The problem's box.
+        feasible: ``feasible(x)``, whether the policy keeps the constraints from there.
         study: What `sensitivity` needs, if there is a model.
     """
 
     value: StateFunction
     method: Method
     verdict: Verdict
-    tolerance: Array
+    tolerance: Scalar
     states: Box
+    feasible: StateFunction
     study: Study | None
 
     @property
@@ -106,7 +127,7 @@ class Answer(eqx.Module):
         """A code with a message."""
         return Result(self.verdict.code)
 
-    def sensitivity(self, x: Any = None) -> Sensitivity:
+    def sensitivity(self, x: Numbers | None = None) -> Sensitivity:
         """The value's derivative in every number of the problem's ``args``, without solving again.
 
         Args:
@@ -137,10 +158,11 @@ class Answer(eqx.Module):
 
 
 class _Gain(eqx.Module):
-    policy: StateFunction
+    policy: Policy
+    states: int = eqx.field(static=True)
 
-    def __call__(self, x: Array) -> Array:
-        return -jax.jacfwd(self.policy)(x)
+    def __call__(self, x: State) -> Array:
+        return -jax.jacfwd(lambda y: self.policy(y))(x)[:, : self.states]
 
 
 class Solution(Answer):
@@ -158,9 +180,10 @@ class Solution(Answer):
     history: History
     settled: Array
 
-    def gain(self, x: Any) -> Array:
+    def gain(self, x: Numbers, t: Numbers | None = None) -> Array:
         """The local feedback gain −∂u/∂x, of shape (m, n) after any batch axes of the state."""
-        return StateFunction(_Gain(self.policy), self.policy.states)(x)
+        gain = _Gain(self.policy.single, self.policy.states)
+        return dataclasses.replace(self.policy, single=gain)(x, t=t)
 
     @property
     def regret(self) -> Array:

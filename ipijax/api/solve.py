@@ -1,30 +1,33 @@
 """The entry points: `solve` and `evaluate`."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.sharding import Mesh
+from jaxtyping import PyTree
 
 from ipijax import logs
+from ipijax.api.requests import TOLERANCE, prepare, tolerance_of
 from ipijax.api.sensitivity_table import Study
-from ipijax.api.solution import Answer, Evaluation, History, Solution
+from ipijax.api.solution import Answer, Evaluation, History, Solution, of_state
 from ipijax.core.derivatives import differentiable_if
 from ipijax.core.rounds import first_continuation
-from ipijax.methods import IPI, Method
+from ipijax.methods import Method
 from ipijax.methods.action_dependent import OverActions
-from ipijax.problem.plant import Plant, trace_policy, trace_problem
+from ipijax.problem.episode import Logs
+from ipijax.problem.plant import Plant
 from ipijax.problem.problem import Problem
 from ipijax.problem.regulator import find_regulator
+from ipijax.problem.tracing import trace_policy
 from ipijax.search.attempt import (
     Attempt,
     Task,
     bench_of,
+    feasible_set,
     single_attempt,
 )
 from ipijax.search.driver import Search
@@ -35,18 +38,20 @@ from ipijax.search.survey import Survey, survey
 from ipijax.search.training import with_modes
 from ipijax.tracing.checks import (
     as_count,
-    as_floats,
     constant,
     is_traced,
     is_transformed,
     require_positive,
 )
 from ipijax.tracing.function import StateFunction
+from ipijax.tracing.types import (
+    Array,
+    Scalar,
+    UserFunction,
+)
 from ipijax.verdict.faults import refuse_faults
 from ipijax.verdict.recovery import with_recovery
 from ipijax.verdict.result import MESSAGES, Code, SolveError
-
-_TOLERANCE = 0.01
 
 _A = TypeVar("_A", bound=Answer)
 
@@ -55,8 +60,8 @@ def solve(
     problem: Problem,
     method: Method | None = None,
     *,
-    initial_policy: Callable[[Array], Any] | None = None,
-    data: Any = None,
+    initial_policy: UserFunction | None = None,
+    data: Logs | None = None,
     iterations: int | None = None,
     tolerance: float | None = None,
     throw: bool = True,
@@ -85,12 +90,12 @@ def solve(
     """
     rounds = None if iterations is None else as_count(iterations, "iterations")
     require_positive(budget, "budget")
-    plant, method = _prepare(problem, method, data, mesh)
+    plant, method = prepare(problem, method, data, mesh, rounds is not None)
     require_positive(time_limit, "time_limit")
     # A search starts from LQR; plain rounds start where the paper's do.
     searching = data is None and rounds is None and not method.recipe
     initial = None if searching and initial_policy is None else trace_policy(initial_policy, plant)
-    limit = _tolerance(tolerance, np.inf if method.recipe or rounds else _default_tolerance(data))
+    limit = tolerance_of(tolerance, method.recipe or rounds is not None, data)
     if time_limit is not None and is_transformed(constant((plant, method, initial, limit))):
         raise ValueError("time_limit cannot be kept under jit or vmap. Leave it out there.")
     with Progress(method.name, rounds, time_limit) as progress:
@@ -111,10 +116,10 @@ def solve(
 
 def evaluate(
     problem: Problem,
-    policy: Callable[[Array], Any],
+    policy: UserFunction,
     method: Method | None = None,
     *,
-    data: Any = None,
+    data: Logs | None = None,
     tolerance: float | None = None,
     throw: bool = True,
     budget: float = 1.0,
@@ -127,9 +132,9 @@ def evaluate(
     if policy is None:
         raise TypeError("evaluate needs a policy: a function from a state to an action.")
     require_positive(budget, "budget")
-    plant, method = _prepare(problem, method, data, mesh)
+    plant, method = prepare(problem, method, data, mesh, False)
     traced = trace_policy(policy, plant)
-    limit = _tolerance(tolerance, np.inf if method.recipe else _default_tolerance(data))
+    limit = tolerance_of(tolerance, method.recipe, data)
     with Progress(method.name, None) as progress:
         if data is None:
             attempt = _answer(
@@ -143,50 +148,20 @@ def evaluate(
         for name, f in attempt.method.extras(attempt.critic).items()
     }
     value, study = _value(problem, plant, attempt, 0)
+    feasible = of_state(plant, feasible_set(plant, attempt))
     return _checked(
-        Evaluation(value, attempt.method, attempt.verdict, limit, plant.states, study, functions),
+        Evaluation(
+            value,
+            attempt.method,
+            attempt.verdict,
+            limit,
+            problem.states,
+            feasible,
+            study,
+            functions,
+        ),
         throw,
     )
-
-
-def _prepare(
-    problem: Problem, method: Method | None, data: Any, mesh: Mesh | None
-) -> tuple[Plant, Method]:
-    plant = trace_problem(problem if data is None else logs.sized(problem, data))
-    if method is None:
-        method = IPI() if data is None else logs.default_method(plant)
-    if not isinstance(method, Method):
-        raise TypeError(
-            f"method must be one such as IPI(), with its parentheses, or paper.method('ipi'), not "
-            f"{method!r}."
-        )
-    if plant.dynamics is None and data is None:
-        raise ValueError(
-            "The problem's dynamics are unknown, so it needs logs: pass data=episodes."
-        )
-    plan = method.plan
-    if plan and (plan.domain.periodic, plan.action_range.size) != (
-        plant.states.periodic,
-        plant.actions.size,
-    ):
-        raise ValueError(
-            "This method was planned for a problem with boxes of another shape. Pass "
-            f"{method.name}() to have it planned for this one."
-        )
-    return plant, dataclasses.replace(method, mesh=mesh).bind(plant)
-
-
-def _default_tolerance(data: Any) -> float:
-    return _TOLERANCE if data is None else logs.DEFAULT_TOLERANCE
-
-
-def _tolerance(tolerance: float | None, default: float) -> Any:
-    if tolerance is None:
-        return np.array(default)
-    limit = as_floats(tolerance, "tolerance")
-    if np.ndim(limit) or not (is_traced(limit) or limit > 0):
-        raise ValueError(f"tolerance must be one positive number, not {tolerance}.")
-    return limit
 
 
 def _answer(task: Task, method: Method, budget: float, progress: Progress) -> Attempt:
@@ -199,12 +174,14 @@ def _answer(task: Task, method: Method, budget: float, progress: Progress) -> At
     if plan is not None:
         if not transformed:
             refuse_faults(plant, plan.action_range, method.needs_affine)
-        regulator = find_regulator(*constant((plant, plan.goal, plan.units))) if regulate else None
+        inputs = constant((plan.barrier.soften(plant), plan.goal, plan.units))
+        regulator = find_regulator(*inputs) if regulate else None
         return single_attempt(task._replace(regulator=regulator), method)
-    if transformed and method.basis is None:
+    if transformed and (method.basis is None or plant.constraints):
         raise ValueError(
             "Choosing a basis needs concrete numbers, which jit, grad and vmap hide. Solve "
-            "once outside the transform and pass solution.method, or give the method a basis."
+            "once outside the transform and pass solution.method, or without constraints give the "
+            "method a basis."
         )
     scales: Survey = (
         survey(plant, regulate) if transformed else jax.device_get(survey(plant, regulate))
@@ -220,7 +197,7 @@ def _answer(task: Task, method: Method, budget: float, progress: Progress) -> At
 
     scales = with_modes(plant, scales)
     progress.stage(scales.describe())
-    aim = task.tolerance if task.tolerance < np.inf else np.array(_TOLERANCE)
+    aim = task.tolerance if task.tolerance < np.inf else np.array(TOLERANCE)
     converging = task._replace(tolerance=aim, rounds=0 if rounds == 0 else None)
     found = Search(converging, method, scales, budget, progress).run(rounds is None)
     if rounds:
@@ -240,25 +217,31 @@ def _value(
 ) -> tuple[StateFunction, Study | None]:
     value, loop, region = reported(plant, attempt, rounds)
     value = _guarded(attempt.verdict.code == Code.SUCCESS, value)
-    study = loop and Study.of(problem, loop, region, attempt.verdict.worst)
-    return StateFunction(value, plant.states.size), study
+    study = None if loop is None else Study.of(problem, loop, region, attempt.verdict.worst)
+    return of_state(plant, value), study
 
 
-def _guarded(valid: Array, tree: Any) -> Any:
+def _guarded(valid: Array, tree: PyTree) -> Any:
     return differentiable_if(valid, tree) if is_traced(tree) else tree
 
 
 def _solution(
-    problem: Problem, plant: Plant, attempt: Attempt, tolerance: Any, rounds: int | None
+    problem: Problem, plant: Plant, attempt: Attempt, tolerance: Scalar, rounds: int | None
 ) -> Solution:
-    run, method, n = attempt.run, attempt.method, plant.states.size
+    run, method = attempt.run, attempt.method
     assert run is not None
     valid = attempt.verdict.code == Code.SUCCESS
     settled = run.differentiable
     if rounds is None and not method.recipe and attempt.paths is not None:
         settled = settled & is_smooth(plant, attempt)
     history = History(
-        run.changes, run.trail, run.first, attempt.initial, method, plant.seen_by(method.model_free)
+        run.changes,
+        run.trail,
+        run.first,
+        attempt.initial,
+        method,
+        plant.seen_by(method.model_free),
+        problem.horizon,
     )
     if rounds is None and not method.recipe and method.plan.fitter.resumes:
         # Solving again with this method resumes from the answer, steadied by continuation.
@@ -274,9 +257,10 @@ def _solution(
         method=method,
         verdict=attempt.verdict,
         tolerance=tolerance,
-        states=plant.states,
+        states=problem.states,
+        feasible=of_state(plant, feasible_set(plant, attempt)),
         study=study,
-        policy=StateFunction(_guarded(valid & settled, attempt.policy), n),
+        policy=of_state(plant, _guarded(valid & settled, attempt.policy)),
         iterations=run.rounds,
         history=_guarded(valid & settled, history),
         settled=settled,

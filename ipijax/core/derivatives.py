@@ -7,8 +7,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optimistix as optx
-from jax import Array
 from jax.flatten_util import ravel_pytree
+from jaxtyping import PyTree
+
+from ipijax.tracing.types import (
+    Array,
+)
 
 # Terms below the first share of the right side are lost in the rounding of an ill-conditioned fit.
 # If the last is above the second, the series does not converge.
@@ -16,7 +20,7 @@ _NEGLIGIBLE, _DOUBTFUL = 1e-8, 1e-3
 _MOST_TERMS = 60
 
 
-def implicit(advance: Callable[[Any], Any], point: Any, settled: Array) -> Any:
+def implicit(advance: Callable[[Any], Any], point: Any, settled: Array) -> PyTree:
     """Give a fixed point w = advance(w) its derivatives in what ``advance`` closes over.
 
     By the implicit function theorem dw = (I − J)⁻¹ ∂advance, with J the Jacobian in w. Policy
@@ -36,8 +40,10 @@ def implicit(advance: Callable[[Any], Any], point: Any, settled: Array) -> Any:
         def one_more_term(so_far: Array, _: None) -> Array:
             return so_far + right / size - operator(so_far)
 
-        iteration = optx.FixedPointIteration(0.0, _NEGLIGIBLE, optx.two_norm)
-        found = optx.fixed_point(
+        iteration: optx.FixedPointIteration = optx.FixedPointIteration(
+            0.0, _NEGLIGIBLE, optx.two_norm
+        )
+        found: optx.Solution = optx.fixed_point(
             one_more_term, iteration, right / size, max_steps=_MOST_TERMS, throw=False
         )
         return jnp.where(
@@ -53,7 +59,7 @@ def implicit(advance: Callable[[Any], Any], point: Any, settled: Array) -> Any:
     return unravel(root)
 
 
-def tied_to(source: Any, tree: Any) -> Any:
+def tied_to(source: Any, tree: PyTree) -> PyTree:
     """The tree, with a derivative of zero in the source where it had none, for NaN to replace."""
     link = _link([leaf for leaf in jax.tree.leaves(source) if eqx.is_inexact_array(leaf)])
     return jax.tree.map(lambda leaf: leaf + link, tree)
@@ -69,7 +75,7 @@ _link.defjvp(
 )
 
 
-def differentiable_if(valid: Array | bool, tree: Any) -> Any:
+def differentiable_if(valid: Array | bool, tree: PyTree) -> PyTree:
     """The tree itself, with NaN for every derivative unless ``valid``."""
     factor = jnp.where(valid, 1.0, jnp.nan)
     return jax.tree.map(lambda x: _scale_tangent(x, factor) if eqx.is_inexact_array(x) else x, tree)
@@ -81,5 +87,5 @@ def _scale_tangent(x: Array, factor: Array) -> Array:
 
 
 @_scale_tangent.defjvp
-def _scale_tangent_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _scale_tangent_jvp(primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
     return _scale_tangent(*primals), tangents[0] * primals[1]

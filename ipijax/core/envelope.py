@@ -8,14 +8,12 @@ order in its error, but that of this derivative is of first. So the path is opti
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.lax import stop_gradient
 
 from ipijax.flow.field import held_step
@@ -24,6 +22,14 @@ from ipijax.problem.goal import Units
 from ipijax.problem.plant import Plant
 from ipijax.tracing.arrays import at_limits
 from ipijax.tracing.expression import Expression, Formula
+from ipijax.tracing.types import (
+    Action,
+    Array,
+    Policy,
+    Scalar,
+    State,
+    Value,
+)
 
 _STEPS = growing_steps(512)
 # The last steps answer to the critic's errors at the horizon, and are left out.
@@ -59,7 +65,7 @@ class _Blurred(eqx.Module):
     def formula(self) -> Formula:
         return self.reward.formula
 
-    def __call__(self, x: Array, u: Array) -> Array:
+    def __call__(self, x: State, u: Action) -> Array:
         return jnp.mean(jax.vmap(lambda share: self.reward(x + share * self.reach, u))(_BLUR))
 
 
@@ -75,7 +81,7 @@ class Extremal(NamedTuple):
 
     Attributes:
         steps, actions: Each step's length, and its action.
-        states, values, costates: At the start of each step, and after the last.
+        states, values, costates, weights: At the start of each step, and after the last.
         doubt: How far the costates are from being the slope of the values, as a share of it.
     """
 
@@ -84,35 +90,37 @@ class Extremal(NamedTuple):
     states: Array
     values: Array
     costates: Array
+    weights: Array
     doubt: Array
 
-    def envelope(self, plant: Plant, x: Array, stiff: bool) -> Array:
+    def envelope(self, plant: Plant, x: State, stiff: bool) -> Array:
         """A number with the optimal value's derivatives in the plant and in the start."""
         plant = _blurred(plant)
         rate, low, high = plant.discount_rate, plant.actions.low, plant.actions.high
 
-        def term(h: Array, u: Array, x: Array, end: Array, value: Array, costate: Array) -> Array:
+        def term(h: Scalar, u: Action, x: State, end: Array, value: Array, costate: Array) -> Array:
             u = at_limits(u, low, high)
-            reached, earned = held_step(plant, x, u, h, stiff)
-            return earned + jnp.exp(-rate * h) * (value + costate @ (reached - end))
+            reached, earned, keep = held_step(plant, x, u, h, stiff)
+            return earned + keep * (value + costate @ (reached - end))
 
         later = self.states[1:], self.values[1:], self.costates[1:]
         terms = jax.vmap(term)(self.steps, self.actions, self.states[:-1], *later)
-        weights = jnp.exp(-rate * jnp.append(0.0, self.steps.cumsum()))
+        weights = self.weights
         # With a discount, what the rest earns repeats for ever.
         repeats = jnp.where(rate > 0, 1 / (1 - weights[-1] / weights[-1 - _RESTING]), 1)
-        weights = weights[:-1].at[-_RESTING:].mul(jnp.nan_to_num(repeats))
+        weights = jnp.asarray(weights)[:-1].at[-_RESTING:].mul(jnp.nan_to_num(repeats))
         sound = jnp.where(self.doubt < _MOST_DOUBT, 1.0, jnp.nan)
+        terms = jnp.where(weights > 0, terms, 0)
         return sound * (self.costates[0] @ x + stop_gradient(weights) @ terms)
 
 
 def extremal(
     plant: Plant,
     units: Units,
-    policy: Callable[[Array], Array],
-    critic: Callable[[Array], Array],
-    x: Array,
-    duration: Array,
+    policy: Policy,
+    critic: Value,
+    x: State,
+    duration: Scalar,
     stiff: bool,
 ) -> Extremal:
     """Optimise the policy's path from x. The arguments must carry no derivatives."""
@@ -123,13 +131,13 @@ def extremal(
     level, slope = jax.value_and_grad(critic)(guess.end)
     bend = _PINNED * units.reward * units.time / plant.states.radius**2
 
-    def terminal(x: Array) -> Array:
+    def terminal(x: State) -> Array:
         return level + (slope - bend * (x - guess.end) / 2) @ (x - guess.end)
 
     planner = Planner(plant, units, steps, stiff, terminal, lambda x: jnp.diag(bend))
     enough = _CONVERGED * jnp.ptp(planner.returns(guess))
 
-    def advance(state: tuple[Progress, Array, Array]) -> tuple[Progress, Array, Array]:
+    def advance(state: tuple[Progress, Array, jax.Array]) -> tuple[Progress, Array, jax.Array]:
         law = planner.backward(state[0])
         # The first sweep only retraces the guess, which may run along the edge of a cliff.
         law = law._replace(change=law.change * (state[2] > 0))
@@ -154,9 +162,17 @@ def _kept(planner: Planner, path: Trajectory, costates: Array) -> Extremal:
     states, values, costates = (
         a[: _KEPT + 1] for a in (path.states, planner.returns(path), costates)
     )
-    weights, rises = planner.weights[:_KEPT], jnp.diff(values)
+    weights, rises = path.weights[1 : _KEPT + 1], jnp.diff(values)
     predicted = jnp.sum((costates[1:] + costates[:-1]) * jnp.diff(states, axis=0), axis=1) / 2
     least = _STILL * planner.units.reward * planner.units.time
     doubt = weights @ jnp.abs(rises - predicted) / (weights @ jnp.abs(rises) + least)
     steps, actions = planner.steps[:_KEPT], path.actions[:_KEPT]
-    return Extremal(steps, actions, states, values, costates, jnp.nan_to_num(doubt, nan=jnp.inf))
+    return Extremal(
+        steps,
+        actions,
+        states,
+        values,
+        costates,
+        path.weights[: _KEPT + 1],
+        jnp.nan_to_num(doubt, nan=jnp.inf),
+    )

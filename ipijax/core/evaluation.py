@@ -1,10 +1,10 @@
 """Policy evaluation: windows, then Bellman equations, then the critic."""
 
 import dataclasses
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
 from ipijax.critics.boundary import Boundary
 from ipijax.critics.rows import Rows
@@ -14,6 +14,7 @@ from ipijax.interfaces.source import Request
 from ipijax.problem.plant import Plant
 from ipijax.tracing.compiler import compiled
 from ipijax.tracing.types import (
+    Parameters,
     Policy,
 )
 
@@ -22,11 +23,15 @@ def equations(plant: Plant, method: Method, policy: Policy, rows: Rows) -> Equat
     """The rows, with the method's constraints and the boundary condition."""
     degrees = method.action_degrees(plant.actions.size)
     boundary = _boundary(plant, method, len(rows.target))
-    return Equations(rows, method.constraints(policy), boundary, degrees, method.mesh)
+    return Equations(
+        rows, method.constraints(policy), boundary, degrees, method.mesh, margins=plant.constraints
+    )
 
 
 @compiled
-def fit_critic(plant: Plant, method: Method, policy: Policy, prepared: Any, guess: Any) -> Any:
+def fit_critic(
+    plant: Plant, method: Method, policy: Policy, prepared: PyTree, guess: Parameters
+) -> PyTree:
     """The critic of a policy, to be reported: without viscosity or continuation."""
     method, request = for_report(method), Request(policy, guess, jnp.array(0), jnp.array(True))
     rows = method.plan.source.supply(plant, method, prepared, request).rows

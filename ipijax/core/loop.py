@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jaxtyping import PyTree
 
 from ipijax.core.derivatives import implicit, tied_to
@@ -18,6 +17,10 @@ from ipijax.problem.plant import Plant
 from ipijax.tracing.checks import constant, is_transformed
 from ipijax.tracing.compiler import compiled, compiled_with
 from ipijax.tracing.types import (
+    Array,
+    Count,
+    Flag,
+    Parameters,
     Policy,
 )
 
@@ -37,13 +40,13 @@ class Run(NamedTuple):
     """
 
     weights: Weights
-    critic: Any
+    critic: Parameters
     evaluated: Round
     first: Round
     trail: Weights
     changes: Array
-    rounds: Any
-    differentiable: Any
+    rounds: Count
+    differentiable: Flag
 
 
 def iterate(
@@ -51,7 +54,7 @@ def iterate(
     method: Method,
     initial: Policy,
     rounds: int | None,
-    report: Callable[[], Any],
+    report: Callable[[], bool],
     frozen: bool = False,
 ) -> Run:
     """Make exactly ``rounds`` rounds, or iterate to convergence.
@@ -88,7 +91,7 @@ def _on_host(
     method: Method,
     initial: Policy,
     rounds: int | None,
-    report: Callable[[], Any],
+    report: Callable[[], bool],
     frozen: bool,
 ) -> tuple[Run, Round, PyTree]:
     """The rounds as they stand, the last state, and what the source prepared."""
@@ -107,8 +110,8 @@ def _on_host(
 
 
 def _reported_critic(
-    plant: Plant, method: Method, initial: Policy, prepared: Any, state: Round
-) -> Any:
+    plant: Plant, method: Method, initial: Policy, prepared: PyTree, state: Round
+) -> PyTree:
     """The critic of the final policy, by the round that is compiled already."""
     return step(plant, for_report(method), initial, prepared, state, np.zeros(())).weights.critic
 
@@ -155,7 +158,7 @@ def _converged(plant: Plant, method: Method, initial: Policy, frozen: bool) -> R
 
 
 def _round(
-    plant: Plant, method: Method, initial: Policy, prepared: Any
+    plant: Plant, method: Method, initial: Policy, prepared: PyTree
 ) -> Callable[[Round], Round]:
     viscosity = jnp.array(method.plan.fitter.viscosity, float)
     return lambda state: step(plant, method, initial, prepared, state, viscosity)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jaxtyping import PyTree
 
 from ipijax.core.evaluation import equations
 from ipijax.critics.improvement.policies import Either
@@ -28,8 +28,11 @@ from ipijax.tracing.arrays import Points, chunked_map, span
 from ipijax.tracing.checks import is_traced
 from ipijax.tracing.compiler import compiled
 from ipijax.tracing.types import (
+    Array,
     Flag,
     Policy,
+    Scalar,
+    State,
 )
 
 
@@ -46,9 +49,9 @@ class Round(NamedTuple):
     """
 
     weights: Weights
-    progress: Any
-    fresh: Any
-    frozen: Any
+    progress: PyTree
+    fresh: Flag
+    frozen: Flag
     values: Any
     so_far: Convergence
 
@@ -57,7 +60,7 @@ class Round(NamedTuple):
         return self._replace(so_far=self.so_far._replace(continuation=np.zeros(())))
 
 
-def first_continuation(time_scale: Any) -> Any:
+def first_continuation(time_scale: Scalar) -> PyTree:
     """An α that outruns the growth of any path's reward on a plant with this time scale."""
     return 4 / time_scale
 
@@ -67,14 +70,14 @@ def first_state(plant: Plant, method: Method, plain: bool, frozen: bool = False)
     plan = method.plan
     fresh = plain or plan.start is None
     resumed = not fresh and (is_traced(plan.continuation) or plan.continuation > 0)
-    weights = method.blank(plant) if fresh else plan.start
+    weights = method.blank(plant) if fresh or plan.start is None else plan.start
     critic, progress = plan.fitter.init(method.basis, weights.critic, plan.starts.states)
     return Round(
         weights=weights._replace(critic=critic),
         progress=progress,
         fresh=np.array(fresh or frozen),
         frozen=np.array(frozen),
-        values=_resumed_values(plant, method) if resumed else np.zeros(len(plan.starts.states)),
+        values=_values(plant, method, weights) if resumed else np.zeros(len(plan.starts.states)),
         so_far=Convergence(
             rounds=np.array(0),
             continuation=np.zeros(()) if plain else plan.continuation,
@@ -86,8 +89,7 @@ def first_state(plant: Plant, method: Method, plain: bool, frozen: bool = False)
 
 
 @compiled
-def _resumed_values(plant: Plant, method: Method) -> Array:
-    start = method.plan.start
+def _values(plant: Plant, method: Method, start: Weights) -> Array:
     policy = method.policy(start, plant.seen_by(method.model_free))
     return chunked_map(method.value(start.critic, policy), method.plan.starts.states)
 
@@ -104,9 +106,9 @@ def step(
     plant: Plant,
     method: Method,
     initial: Policy,
-    prepared: Any,
+    prepared: PyTree,
     state: Round,
-    viscosity: Any,
+    viscosity: Scalar,
 ) -> Round:
     """Evaluate the acting policy and improve on it."""
     plan, policy = method.plan, acting_policy(plant, method, initial, state)
@@ -158,7 +160,7 @@ def _after(method: Method, last: Convergence, before: Array, values: Array) -> C
 
 
 def _continued(rows: Rows, method: Method, policy: Policy, state: Round, lengths: Array) -> Rows:
-    def readout(x: Array) -> Array:
+    def readout(x: State) -> Array:
         u = policy(x)
         return method.readout(u, u)
 
@@ -166,6 +168,6 @@ def _continued(rows: Rows, method: Method, policy: Policy, state: Round, lengths
     extra = jnp.repeat(chunked_map(readout, method.plan.starts.states), each, axis=0)
     return dataclasses.replace(
         rows,
-        weights=rows.weights.at[:, 0].add(share.reshape(-1, 1) * extra),
+        weights=jnp.asarray(rows.weights).at[:, 0].add(share.reshape(-1, 1) * extra),
         target=rows.target + share * jnp.repeat(state.values, each),
     )

@@ -13,17 +13,22 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.lax import stop_gradient
+from jaxtyping import PyTree
 
 from ipijax.core.derivatives import differentiable_if, tied_to
 from ipijax.core.envelope import Extremal, extremal
-from ipijax.flow.field import closed_loop_rates, held_step
+from ipijax.flow.field import closed_loop_rates, closing_share, held_step
 from ipijax.flow.solvers import march
+from ipijax.problem.barrier import Barrier
 from ipijax.problem.goal import Units
 from ipijax.problem.plant import Plant
 from ipijax.tracing.types import (
+    Array,
+    Flag,
     Policy,
+    Scalar,
+    State,
     Value,
 )
 
@@ -53,7 +58,8 @@ class Loop(eqx.Module):
     value: Value
     critic: Value
     units: Units
-    duration: Array
+    barrier: Barrier
+    duration: Scalar
     ends: Array
     spread: Array
     smooth: Array | None
@@ -62,54 +68,73 @@ class Loop(eqx.Module):
     stiff: bool = eqx.field(static=True)
     switching: bool = eqx.field(static=True)
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: State) -> Array:
         """The value, with the derivatives of the simulated return."""
         return _value(self, x)
 
-    def simulated(self, x: Array) -> Array:
+    def simulated(self, x: State) -> Array:
         """A function whose derivatives are the return's."""
         if not self.optimal:
-            return self.by_costate(x) if self.switching else self.by_path(x)
+            endless = self.switching and self.plant.ending is None
+            return self.by_costate(x) if endless else self.by_path(x)
         if self.smooth is None:
             return self.by_optimum(x)
         return jax.lax.cond(self.smooth, Loop.by_path, Loop.by_optimum, self, x)
 
-    def extremal(self, x: Array) -> Extremal:
+    def extremal(self, x: State) -> Extremal:
         """The optimal path near the policy's."""
-        parts = self.plant, self.units, self.policy, self.critic, x, self.duration
+        parts = (
+            self.barrier.soften(self.plant),
+            self.units,
+            self.policy,
+            self.critic,
+            x,
+            self.duration,
+        )
         return extremal(*stop_gradient(parts), self.two_speed)
 
-    def by_optimum(self, x: Array) -> Array:
+    def by_optimum(self, x: State) -> Array:
         """The return of that path."""
         path = self.extremal(x)
-        envelope = path.envelope(self.plant, x, self.two_speed)
+        envelope = self.envelope(path, self.plant, x)
         return path.values[0] + (envelope - stop_gradient(envelope))
 
-    def by_path(self, x: Array) -> Array:
+    def envelope(self, path: Extremal, plant: Plant, x: State) -> Scalar:
+        """A number with the optimum's derivatives. The barrier's slope is a constraint's price."""
+        return path.envelope(stop_gradient(self.barrier).soften(plant), x, self.two_speed)
+
+    def by_path(self, x: State) -> Array:
         """The return itself. A switch makes its derivative that of the solver's chatter."""
         plant, rate = self.plant, self.plant.discount_rate
 
-        def block(h: Array, begin: Array, y: Array) -> Array:
+        def block(h: Scalar, begin: Scalar, state: tuple[Array, Flag]) -> tuple[Array, Flag]:
             def field(t: Array, y: Array) -> Array:
                 return jnp.append(*closed_loop_rates(plant, self.policy, begin + t, y[:-1]))
 
-            return march(field, y, _BLOCK * h, _BLOCK, "rodas3" if self.stiff else "rk4")[-1]
+            ys = march(field, state[0], _BLOCK * h, _BLOCK, "rodas3" if self.stiff else "rk4")
+            if plant.ending is None:
+                return ys[-1], state[1]
+            share, ends = closing_share(jax.vmap(plant.ending.gaps)(ys[:, :-1]))
+            y = jax.vmap(jnp.interp, (None, None, 1))(share, np.linspace(0, 1, _BLOCK + 1), ys)
+            paid = jnp.exp(-rate * (begin + share * _BLOCK * h)) * plant.ending.paid(y[:-1])
+            return jnp.where(state[1], state[0], y.at[-1].add(ends * paid)), state[1] | ends
 
         fastest = 0.0 if self.stiff or self.switching else stop_gradient(self)._fastest_at_rest()
-        end, elapsed = self._in_blocks(block, jnp.append(x, 0.0), 2 * fastest)
+        start = jnp.append(x, 0.0), jnp.array(False)
+        (end, ended), elapsed = self._in_blocks(block, start, 2 * fastest)
         x = end[:-1]
         resting = plant.reward(x, self.policy(x)) / jnp.where(rate > 0, rate, 1)
         remainder = jnp.where(rate > 0, resting, stop_gradient(self.critic)(x))
-        return end[-1] + jnp.exp(-rate * elapsed) * remainder
+        return end[-1] + jnp.where(ended, 0, jnp.exp(-rate * elapsed) * remainder)
 
-    def by_costate(self, x: Array) -> Array:
+    def by_costate(self, x: State) -> Array:
         """A sum whose derivative is ∫ exp(−ρt) ∂H/∂p dt, with the critic's slope as the costate."""
         rate, critic = self.plant.discount_rate, stop_gradient(self.critic)
 
-        def block(h: Array, begin: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-            def advance(x: Array, _: None) -> tuple[Array, Array]:
-                end, earned = held_step(self.plant, x, self.policy(x), h, self.stiff)
-                return stop_gradient(end), earned + jnp.exp(-rate * h) * critic(end)
+        def block(h: Scalar, begin: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+            def advance(x: State, _: None) -> tuple[Array, Array]:
+                end, earned, keep = held_step(self.plant, x, self.policy(x), h, self.stiff)
+                return stop_gradient(end), earned + keep * critic(end)
 
             x, terms = jax.lax.scan(advance, state[0], length=_BLOCK)
             weights = stop_gradient(jnp.exp(-rate * (begin + h * np.arange(_BLOCK))))
@@ -121,14 +146,16 @@ class Loop(eqx.Module):
         )
         return total + last * stop_gradient(jnp.where(rate > 0, jnp.exp(-rate * elapsed) / rate, 0))
 
-    def _in_blocks(self, block: Callable[..., Any], start: Any, rate: Any) -> tuple[Any, Array]:
+    def _in_blocks(
+        self, block: Callable[..., PyTree], start: PyTree, rate: Scalar | float
+    ) -> tuple[Any, Array]:
         """Run blocks of at least ``rate`` steps to a unit of time. Also gives the time taken."""
         rate = jnp.maximum(rate, _STEPS_IN_A_TIME_SCALE / self.units.time)
         count = jnp.clip(jnp.ceil(self.duration * rate / _BLOCK), _LEAST_BLOCKS, _MOST_BLOCKS)
         count, length = stop_gradient((count, self.duration / count))
 
         @jax.checkpoint
-        def advance(state: Any, k: Array) -> tuple[Any, None]:
+        def advance(state: Any, k: Array) -> tuple[PyTree, None]:
             run = functools.partial(block, length / _BLOCK, k * length)
             return jax.lax.cond(k < count, run, lambda state: state, state), None
 
@@ -138,7 +165,7 @@ class Loop(eqx.Module):
         """A bound on the loop's poles where it dwells, which an explicit step must resolve."""
         radius = self.plant.states.radius
 
-        def bound(x: Array) -> Array:
+        def bound(x: State) -> Array:
             jacobian = jax.jacfwd(lambda x: self.plant.dynamics(x, self.policy(x)))(x)
             jacobian *= radius[None, :] / radius[:, None]
             return jnp.sqrt(jnp.linalg.norm(jacobian @ jacobian))
@@ -147,12 +174,12 @@ class Loop(eqx.Module):
 
 
 @jax.custom_jvp
-def _value(loop: Loop, x: Array) -> Array:
+def _value(loop: Loop, x: State) -> Array:
     return loop.value(x)
 
 
 @_value.defjvp
-def _value_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _value_jvp(primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
     loop, value = primals[0], _value(*primals)
     earned, slope = jax.jvp(Loop.simulated, primals, tangents)
     lost = (loop.optimal or not loop.switching) and ~(

@@ -1,18 +1,23 @@
 """The value that users get: a critic, perhaps after a look along the closed loop."""
 
-from typing import Any
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import Array
 from jax.lax import stop_gradient
+from jaxtyping import PyTree
 
 from ipijax.flow.field import held_step
 from ipijax.interfaces.plan import Horizon
 from ipijax.problem.box import Box
 from ipijax.problem.plant import Plant
-from ipijax.tracing.types import Flag, Policy, Scalar, State, Value
+from ipijax.tracing.types import (
+    Array,
+    Flag,
+    Policy,
+    Scalar,
+    State,
+    Value,
+)
 
 # A state this many half-widths beyond a region counts as on its face.
 _ON_THE_FACE = 1e-3
@@ -44,17 +49,16 @@ class LookingAhead(eqx.Module):
     horizon: Horizon
     stiff: bool = eqx.field(static=True)
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: State) -> Array:
         fitted = self.critic(x)
         return stop_gradient(self)._simulated(stop_gradient(x)) + (fitted - stop_gradient(fitted))
 
-    def _simulated(self, x: Array) -> Array:
-        h = self.horizon.duration / self.horizon.steps
-        keep = jnp.exp(-self.plant.discount_rate * h)
+    def _simulated(self, x: State) -> Array:
+        h = self.plant.time_left(x, self.horizon.duration) / self.horizon.steps
 
-        def advance(now: tuple[Array, Array, Array], _: None) -> tuple[Any, None]:
+        def advance(now: tuple[Array, Array, Array], _: None) -> tuple[PyTree, None]:
             x, weight, so_far = now
-            end, earned = held_step(self.plant, x, self.policy(x), h, self.stiff)
+            end, earned, keep = held_step(self.plant, x, self.policy(x), h, self.stiff)
             # Where a step meets NaN, the critic takes over.
             going = jnp.isfinite(earned + jnp.sum(end))
             moved = end, weight * keep, so_far + weight * earned
@@ -62,4 +66,4 @@ class LookingAhead(eqx.Module):
 
         start = x, jnp.ones(()), jnp.zeros(())
         end, weight, earned = jax.lax.scan(advance, start, length=self.horizon.steps)[0]
-        return earned + weight * self.critic(end)
+        return earned + jnp.where(weight > 0, weight * self.critic(end), 0)

@@ -6,13 +6,13 @@ from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
-from jax import Array
 
 from ipijax.critics.critic import Critic, Fitting, Use
 from ipijax.critics.rows import Rows
 from ipijax.tracing.linalg import ridged_solve
 from ipijax.tracing.types import (
     Action,
+    Array,
     Matrix,
     State,
 )
@@ -43,7 +43,7 @@ class Basis(Critic):
         """N. It must not allocate anything of that size."""
 
     @abc.abstractmethod
-    def features(self, x: Array) -> Array:
+    def features(self, x: State) -> Array:
         """φ(x), of order one on the domain."""
 
     def table(self, points: Array) -> Array:

@@ -1,6 +1,7 @@
 """Where the value is known before any fit: the boundary condition (15).
 
-A linear critic meets it as `Boundary.rows`, a network by its form, and a grid starts from its level.
+A linear critic meets it as `Boundary.rows`, a network by its form, and a grid starts from its
+level.
 """
 
 from collections.abc import Callable
@@ -39,14 +40,14 @@ class Boundary(NamedTuple):
 
     @staticmethod
     def at(goal: Goal, plant: Plant) -> "Boundary":
-        """What an undiscounted problem demands."""
-        undiscounted = plant.discount_rate == 0
+        """What an undiscounted run demands, unless it ends, which its windows then see."""
+        undiscounted = (plant.discount_rate == 0) & (plant.ending is None)
         return Boundary(goal, np.zeros(()), undiscounted, undiscounted & goal.found)
 
     def rows(
         self, readout: Callable[[Action, Action], Array], states: State, actions: Action
     ) -> Rows:
-        """The level and then the slopes, over these half-widths. Rows that do not apply are zero."""
+        """The level and then the slopes, over these half-widths. Those not imposed are zero."""
         (state, action, _), n, m = self.goal, len(states), len(actions)
         level = readout(action, action)
         in_action = jax.jacfwd(readout)(action, action).T * actions[:, None]

@@ -7,13 +7,17 @@ from typing import Any, ClassVar, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import Array
 
 from ipijax.critics.basis import Basis
 from ipijax.problem.box import Box
-from ipijax.problem.plant import trace
+from ipijax.problem.tracing import trace
 from ipijax.tracing.arrays import rms, scatter
 from ipijax.tracing.compiler import compiled_with
+from ipijax.tracing.types import (
+    Array,
+    State,
+    UserFunction,
+)
 
 
 class Features(Basis):
@@ -23,16 +27,16 @@ class Features(Basis):
     lower order than the value does; for them a constant and the state's entries are added.
     """
 
-    function: Callable[[Array], Any] = eqx.field(static=True)
+    function: UserFunction = eqx.field(static=True)
     traced: Any = eqx.field(default=None, kw_only=True, repr=False)
-    sizes: Any = eqx.field(default=None, kw_only=True, repr=False)
+    sizes: Array = eqx.field(default=None, kw_only=True, repr=False)
 
     ridge: ClassVar[float] = 1e-20
     accuracy: ClassVar[float] = 1e-8
     extrapolates: ClassVar[bool] = True
 
     def place(self, domain: Box, for_actions: bool = False) -> Self:
-        def features(x: Array, box: Box) -> Array:
+        def features(x: State, box: Box) -> Array:
             given = jnp.atleast_1d(jnp.asarray(self.function(x), float))
             if given.ndim != 1 or not given.size:
                 raise ValueError(f"it must return a vector, not shape {given.shape}")
@@ -46,7 +50,7 @@ class Features(Basis):
     def count(self) -> int:
         return self.traced.shape[0]
 
-    def features(self, x: Array) -> Array:
+    def features(self, x: State) -> Array:
         return self.traced(x) / self.sizes
 
 

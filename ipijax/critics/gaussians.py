@@ -3,13 +3,12 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from ipijax.critics.basis import Basis
 from ipijax.critics.rows import Rows
@@ -18,6 +17,10 @@ from ipijax.problem.box import Box
 from ipijax.tracing.arrays import Points, kron, over_axes
 from ipijax.tracing.checks import as_counts, optional_floats, per_axis
 from ipijax.tracing.compiler import total
+from ipijax.tracing.types import (
+    Array,
+    State,
+)
 
 
 class Gaussians(Basis):
@@ -33,7 +36,7 @@ class Gaussians(Basis):
     size: int | tuple[int, ...] = eqx.field(
         static=True, converter=lambda s: as_counts(s, "size", 2)
     )
-    precision: Any = eqx.field(default=None, converter=optional_floats)
+    precision: Array = eqx.field(default=None, converter=optional_floats)
     seamless: bool = eqx.field(static=True, default=True)
 
     local: ClassVar[bool] = True
@@ -46,13 +49,13 @@ class Gaussians(Basis):
     def count(self) -> int:
         return math.prod(self.shape)
 
-    def features(self, x: Array) -> Array:
+    def features(self, x: State) -> Array:
         return kron(self._factors(x))
 
     def table(self, points: Array) -> Array:
         return kron(self._factors(jnp.moveaxis(points, -1, 0)))
 
-    def combine(self, weights: Any, x: Array) -> Array:
+    def combine(self, weights: Array, x: State) -> Array:
         # Contract one axis at a time, so that the N features are never formed.
         first, *rest = self._factors(x)
         table = first @ weights.reshape(len(first), -1)
@@ -60,7 +63,7 @@ class Gaussians(Basis):
             table = total(factor[:, None] * table.reshape(len(factor), -1))
         return table
 
-    def at(self, weights: Any, points: Points) -> Array:
+    def at(self, weights: Array, points: Points) -> Array:
         if points.grid is None:
             return super().at(weights, points)
         matrices = [self._factor(k, z) for k, z in enumerate(points.grid)]
@@ -74,7 +77,7 @@ class Gaussians(Basis):
         factors = [partial(self._factor, k) for k in axes]
         return tensor_gram(factors, [self._products(k) for k in axes], groups)
 
-    def _factors(self, x: Array) -> list[Array]:
+    def _factors(self, x: State) -> list[Array]:
         return [self._factor(axis, x[axis]) for axis in range(len(self.shape))]
 
     def _circular(self, axis: int) -> bool:

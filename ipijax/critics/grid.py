@@ -9,13 +9,16 @@ from typing import Any, ClassVar, NamedTuple, Self
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from ipijax.critics.basis import Basis
 from ipijax.critics.critic import Fitting, Use, next_size
 from ipijax.problem.box import Box
 from ipijax.tracing.arrays import clip, lattice
 from ipijax.tracing.checks import as_counts, per_axis
+from ipijax.tracing.types import (
+    Array,
+    State,
+)
 
 #: No cell may be narrower than the mean over this, so that one look-up finds any state's cell.
 MOST_GRADING = 12
@@ -90,7 +93,7 @@ class Grid(Basis):
         shares = [(axis - axis[0]) / np.ptp(axis) for axis in knots]
         return dataclasses.replace(self, knots=tuple(knots), lookup=_lookup(shares))
 
-    def locate(self, x: Array) -> Cell:
+    def locate(self, x: State) -> Cell:
         """The cell that holds the domain's nearest point to x."""
         box, node, shares, ends = self.domain, jnp.zeros((), jnp.int32), [], []
         x = clip(box.wrap(x), box.low, box.high)
@@ -108,10 +111,10 @@ class Grid(Basis):
         """The value in a cell, given those at the nodes along the first axis."""
         return blend([entry(values, cell.node + corner) for corner in self.corners], cell.shares)
 
-    def combine(self, weights: Any, x: Array) -> Array:
+    def combine(self, weights: Array, x: State) -> Array:
         return self.interpolate(weights, self.locate(x))
 
-    def features(self, x: Array) -> Array:
+    def features(self, x: State) -> Array:
         cell, nodes = self.locate(x), jnp.arange(self.count)
         return blend([1.0 * (nodes == cell.node + corner) for corner in self.corners], cell.shares)
 

@@ -1,19 +1,20 @@
 """A neural network as critic or actor, for problems with too many states for a grid."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from ipijax.critics.boundary import Boundary
 from ipijax.critics.critic import Critic, Fitting, Use
 from ipijax.problem.modes import Modes
 from ipijax.tracing.checks import as_count
 from ipijax.tracing.types import (
+    Array,
+    Matrix,
     Scalar,
     State,
 )
@@ -42,8 +43,9 @@ class Network(Critic):
         modes: The coordinates of the state that it reads.
         pin: If set, a goal. The first output is then the level less a sum of squares that vanish
             at the goal, so it peaks there as an optimal value does.
-        root: If set, a matrix L such that those squares start as the Riccati cost |Lz|², z in half-widths.
-            It is levelled off far from the goal, where that cost overstates a limited or curved plant's.
+        root: If set, a matrix L such that those squares start as the Riccati cost |Lz|², z in
+            half-widths. It is levelled off far from the goal, where that cost overstates a limited
+            or curved plant's.
         heads: The cost is the least of this many such sums, so that it can have kinks.
     """
 
@@ -55,8 +57,8 @@ class Network(Critic):
     seed: int = eqx.field(static=True, default=0)
     modes: Modes = eqx.field(default_factory=Modes, kw_only=True, repr=False)
     heads: int = eqx.field(static=True, default=1, kw_only=True, repr=False)
-    pin: Any = eqx.field(default=None, kw_only=True, repr=False)
-    root: Any = eqx.field(default=None, kw_only=True, repr=False)
+    pin: State | None = eqx.field(default=None, kw_only=True, repr=False)
+    root: Matrix | None = eqx.field(default=None, kw_only=True, repr=False)
 
     def default_fitter(self, use: Use) -> Fitting:
         return Fitting.REGRESSION if use.optimising else Fitting.DESCENT
@@ -108,11 +110,11 @@ class Network(Critic):
         # Equinox's default leaves deep SiLU layers almost linear.
         return *jax.tree.map(lambda w: 2 * w, hidden), jax.tree.map(lambda w: w / 10, last)
 
-    def apply(self, weights: Layers, x: Array) -> Array:
+    def apply(self, weights: Layers, x: State) -> Array:
         outputs = self.unscaled(weights, self.embed(x).astype(weights[0].weight.dtype))
         return self.scale * outputs.astype(float) + np.eye(len(outputs))[0] * self.level
 
-    def embed(self, x: Array) -> Array:
+    def embed(self, x: State) -> Array:
         """The state in half-widths from the pin, or without one from the centre."""
         origin = self.domain.centre if self.pin is None else self.pin
         return self.modes.along(self.domain.offset(x, origin) / self.domain.radius)
@@ -127,7 +129,7 @@ class Network(Critic):
         cost = least * jnp.mean((least / costs) ** _SHARPNESS) ** (-1 / _SHARPNESS)
         return jnp.append(1e-12 - (cost if self.heads > 1 else costs[0]), others[1:])
 
-    def bend(self, weights: Layers, x: Array) -> Array:
+    def bend(self, weights: Layers, x: State) -> Array:
         """A positive stand-in for the cost's curvature in its modes: Gauss and Newton's."""
         radius = self.domain.radius if self.modes.basis is None else np.ones(len(self._periodic))
         if self.pin is None:
@@ -135,7 +137,9 @@ class Network(Critic):
         z = self.embed(x).astype(weights[0].weight.dtype)
         slopes, roots = jax.jacfwd(lambda z: (self._roots(weights, z)[1],) * 2, has_aux=True)(z)
         slopes = slopes[jnp.argmin(jnp.sum(roots**2, axis=1))]
-        return 2 * self.scale * (slopes.T @ slopes).astype(float) / jnp.outer(radius, radius)
+        return (
+            2 * self.scale * (slopes.T @ slopes).astype(float) / (radius[:, None] * radius[None, :])
+        )
 
     def as_actor(self, reach: Array) -> Self:
         return dataclasses.replace(super().as_actor(reach), pin=None, root=None)

@@ -4,17 +4,20 @@ import functools
 import itertools
 import math
 from collections import Counter
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from ipijax.critics.basis import Basis
 from ipijax.critics.critic import next_size
 from ipijax.tracing.checks import as_count
 from ipijax.tracing.compiler import total
+from ipijax.tracing.types import (
+    Array,
+    State,
+)
 
 # A feature is a product of one-axis factors, listed as (axis, order) with the order above zero.
 # On a periodic axis order k is cos(kθ) and order −k is sin(kθ); elsewhere it is Legendre's P_k.
@@ -55,13 +58,13 @@ class Polynomials(Basis):
         """The total degree of each feature, in ascending order."""
         return tuple(sum(abs(k) for _, k in t) for t in _terms(self.domain.periodic, self.degree))
 
-    def features(self, x: Array) -> Array:
+    def features(self, x: State) -> Array:
         return self._products(self.domain.normalise(x), self.degree)
 
     def table(self, points: Array) -> Array:
         return self._products(jnp.moveaxis(self.domain.normalise(points), -1, 0), self.degree)
 
-    def slope(self, weights: Any, x: Array) -> Array:
+    def slope(self, weights: Array, x: State) -> Array:
         # The gradient is a polynomial of lower degree, whose weights are a sparse map of these.
         periodic = self.domain.periodic
         lower = max(self.degree - (not any(periodic)), 0)

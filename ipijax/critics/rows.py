@@ -1,15 +1,18 @@
 """Bellman equations as linear conditions on a critic."""
 
-from typing import Any, Protocol
+from typing import Protocol
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from ipijax.tracing.compiler import total
-from ipijax.tracing.types import Parameters, State
+from ipijax.tracing.types import (
+    Array,
+    Parameters,
+    State,
+)
 
 
 class Evaluable(Protocol):
@@ -53,7 +56,7 @@ class Rows(eqx.Module):
         """The rows alone, every leaf with the batch as its leading axis."""
         return Rows(self.points, self.weights, self.target, self.directions)
 
-    def residual(self, basis: Evaluable, critic: Any) -> Array:
+    def residual(self, basis: Evaluable, critic: Parameters) -> Array:
         """The left side less the target, for one row."""
         left = jnp.sum(jax.vmap(basis.apply, (None, 0))(critic, self.points) * self.weights)
         if self.directions is not None:

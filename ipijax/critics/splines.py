@@ -3,18 +3,22 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from ipijax.critics.basis import Basis
 from ipijax.critics.critic import Fitting, Use, next_size
 from ipijax.tracing.arrays import clip, kron, lattice, over_axes
 from ipijax.tracing.checks import as_counts, per_axis
 from ipijax.tracing.compiler import total
+from ipijax.tracing.types import (
+    Array,
+    Scalar,
+    State,
+)
 
 
 class Splines(Basis):
@@ -60,27 +64,27 @@ class Splines(Basis):
         return np.array(self.shape) - 3 * ~np.array(self.domain.periodic)
 
     @property
-    def knots(self) -> tuple[Any, ...]:
+    def knots(self) -> tuple[Array, ...]:
         """The knots of each axis; a periodic axis has its seam once."""
         box = self.domain
         shares = [np.arange(c + (not p)) / c for c, p in zip(self.cells, box.periodic, strict=True)]
         return tuple((1 - s) * box.low[k] + s * box.high[k] for k, s in enumerate(shares))
 
-    def features(self, x: Array) -> Array:
+    def features(self, x: State) -> Array:
         index, values = self.stencil(x)
         return jnp.zeros(self.count).at[index].add(values)
 
-    def combine(self, weights: Any, x: Array) -> Array:
+    def combine(self, weights: Array, x: State) -> Array:
         index, values = self.stencil(x)
         return total(values[:, None] * weights[index])
 
-    def slope(self, weights: Any, x: Array) -> Array:
+    def slope(self, weights: Array, x: State) -> Array:
         index, values, slopes = self._local(self.domain.nearest(x))
         near = weights[:, 0][index]
         partials = [kron([*values[:k], slopes[k], *values[k + 1 :]]) for k in range(len(values))]
         return jnp.stack([total(partial * near) for partial in partials])
 
-    def stencil(self, x: Array) -> tuple[Array, Array]:
+    def stencil(self, x: State) -> tuple[Array, Array]:
         """The indices and values of the 4ⁿ features that are not zero at x."""
         index, values, _ = self._local(x)
         return index, kron(values)
@@ -88,7 +92,7 @@ class Splines(Basis):
     def project(self, function: Callable[[Array], Array], points: Array) -> Array:
         return self.interpolate(function(lattice(self.knots)))
 
-    def interpolate(self, values: Array, smoothing: Any = 0.0) -> Array:
+    def interpolate(self, values: Array, smoothing: Scalar | float = 0.0) -> Array:
         """The weights of the spline through values at the knots.
 
         With ``smoothing`` 1 the weights are the values themselves, so the spline is a local
@@ -101,7 +105,7 @@ class Splines(Basis):
         table = over_axes(values.reshape(*map(len, self.knots), -1), matrices)
         return table.reshape(self.count, *values.shape[1:])
 
-    def _local(self, x: Array) -> tuple[Array, list[Array], list[Array]]:
+    def _local(self, x: State) -> tuple[Array, list[Array], list[Array]]:
         index = jnp.zeros(1, jnp.int32)
         values, slopes = [], []
         for axis, (cells, size) in enumerate(zip(self.cells.tolist(), self.shape, strict=True)):

@@ -17,10 +17,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from ipijax.critics.rows import Rows
 from ipijax.tracing.arrays import in_chunks, kron, over_axes
+from ipijax.tracing.types import (
+    Array,
+)
 
 _CHUNK = 1024
 
@@ -102,7 +104,7 @@ def _expand(moments: Array, products: Sequence[Products], pairs: Products) -> Ar
     places = jnp.asarray(index * moments.shape[-1], np.int32)[None, :, None, :]
     places += jnp.asarray(pairs.slots, np.int32)[:, None, :, None]
     blocks = (
-        moments.reshape(-1).at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        jnp.ravel(moments).at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
     )
     return blocks * scale[None, :, None, :]
 

@@ -40,12 +40,28 @@ def require_success(solution: Any, force: bool) -> None:
 def domain_of(solution: Any) -> tuple[np.ndarray, np.ndarray]:
     """The low and high corners of the region on which a solution was fitted."""
     domain = solution.method.plan.domain if hasattr(solution, "method") else solution.domain
-    return np.asarray(domain.low, np.float64), np.asarray(domain.high, np.float64)
+    n = solution.policy.states
+    return np.asarray(domain.low, np.float64)[:n], np.asarray(domain.high, np.float64)[:n]
+
+
+def horizon_of(solution: Any) -> float | None:
+    horizon = getattr(solution.policy, "horizon", None)
+    return None if horizon is None else float(horizon)
 
 
 def capture(solution: Any, name: str) -> Program:
-    """The checked program for the solution's "policy" or "value"."""
-    function, states = getattr(solution, name), int(solution.policy.states)
+    """The checked program for the solution's "policy", "value" or "feasible".
+
+    With a horizon, it takes the time after the state.
+    """
+    function, (low, high) = getattr(solution, name), domain_of(solution)
+    if (horizon := horizon_of(solution)) is not None:
+        low, high, timed = np.append(low, 0), np.append(high, horizon), function
+
+        def function(z: jax.Array) -> jax.Array:
+            return timed(z[:-1], t=z[-1])
+
+    states = len(low)
     try:
         program = lower(function, states)
     except Unsupported as error:
@@ -60,7 +76,7 @@ def capture(solution: Any, name: str) -> Program:
         raise ValueError(f"The {name} returns an array of shape {shape} for one state.")
     # A value that follows a switching loop magnifies rounding, but not beyond its stated error.
     slack = np.nan_to_num(float(solution.error), posinf=0) if name == "value" else 0.0
-    _compare(name, function, program, _samples(*domain_of(solution)), slack)
+    _compare(name, function, program, _samples(low, high), slack)
     return program
 
 

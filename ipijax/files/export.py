@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ipijax.files.atomic import write_atomically
-from ipijax.files.capture import capture, domain_of, require_success
+from ipijax.files.capture import capture, domain_of, horizon_of, require_success
 from ipijax.files.to_c import to_c
 from ipijax.files.to_numpy import to_numpy
 from ipijax.tracing.checks import require_x64
@@ -20,7 +20,8 @@ def export_policy(solution: Any, path: str | os.PathLike[str], *, force: bool = 
 
     A `.py` file defines `policy(x)` and needs only NumPy. A `.c` file is C99 and defines
     `void policy(const double *x, double *u)`, which is re-entrant and allocates nothing.
-    Both do the policy's own arithmetic, model terms included: nothing is approximated.
+    Both do the policy's own arithmetic, model terms included: nothing is approximated. With a
+    horizon they are `policy(x, t=0.0)` and `void policy(const double *x, double t, double *u)`.
 
     Args:
         solution: A result of `solve` or `load`.
@@ -50,4 +51,6 @@ def export_policy(solution: Any, path: str | os.PathLike[str], *, force: bool = 
         "It was fitted on:",
         *(f"    {a:.6g} <= x[{i}] <= {b:.6g}" for i, (a, b) in enumerate(np.c_[low, high])),
     ]
-    write_atomically(path, writer(capture(solution, "policy"), notes).encode())
+    if (horizon := horizon_of(solution)) is not None:
+        notes += [f"    0 <= t <= {horizon:.6g}, and any other t is held at the nearer end"]
+    write_atomically(path, writer(capture(solution, "policy"), notes, horizon is not None).encode())

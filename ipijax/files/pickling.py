@@ -7,13 +7,13 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from ipijax.files.graph import Unsupported
 from ipijax.files.interpreter import Interpreter
 from ipijax.files.lowering import lower
 from ipijax.files.program import Program
 from ipijax.tracing.expression import Formula
+from ipijax.tracing.types import Array
 
 _POSITIONS = ((0,), (1,), (0, 1))
 

@@ -1,6 +1,7 @@
 """Saving a solution, and loading it without the functions that defined its problem."""
 
 import dataclasses
+import functools
 import os
 from typing import Any, NamedTuple
 
@@ -9,9 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ipijax.core.feasible import Everywhere
 from ipijax.files import container
 from ipijax.files.atomic import write_atomically
-from ipijax.files.capture import capture, domain_of, require_success
+from ipijax.files.capture import capture, domain_of, horizon_of, require_success
 from ipijax.files.container import integers
 from ipijax.files.interpreter import Interpreter
 from ipijax.files.program import Block, Loop, Program, Step, validate
@@ -29,11 +31,25 @@ class Domain(NamedTuple):
     high: jax.Array
 
 
+class _Loaded(eqx.Module):
+    """A program, which takes the time, as `StateFunction` calls it: with the time to go."""
+
+    program: Interpreter
+    horizon: np.ndarray | None
+    is_flag: bool = eqx.field(static=True)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        result = self.program(
+            x if self.horizon is None else jnp.append(x[:-1], self.horizon - x[-1])
+        )
+        return result != 0 if self.is_flag else result
+
+
 class LoadedSolution(eqx.Module):
     """What `load` returns. `save` and `export_policy` accept it like any solution.
 
     Attributes:
-        policy, value: Functions of a state, or of states with any leading batch axes.
+        policy, value, feasible: Functions of a state, or of states with any leading batch axes.
         error, regret, tolerance, success: The verdict on the solution that was saved.
         domain: The region on which it was fitted, with corners `low` and `high`.
         report: What printing it showed.
@@ -41,6 +57,7 @@ class LoadedSolution(eqx.Module):
 
     policy: StateFunction
     value: StateFunction
+    feasible: StateFunction
     error: jax.Array
     regret: jax.Array
     tolerance: jax.Array
@@ -72,7 +89,9 @@ def save(path: str | os.PathLike[str], solution: Any, *, force: bool = False) ->
     header: dict[str, Any] = {"success": bool(solution.success), "report": str(solution)}
     for name in _OPTIONAL:
         header[name] = _place(np.array(float(getattr(solution, name, np.nan))), arrays)
-    for name in ("policy", "value"):
+    if (horizon := horizon_of(solution)) is not None:
+        header["horizon"] = _place(np.array(horizon), arrays)
+    for name in filter(functools.partial(hasattr, solution), ("policy", "value", "feasible")):
         program = capture(solution, name)
         header[name] = {
             "block": [dataclasses.asdict(item) for item in program.block],
@@ -103,13 +122,24 @@ def load(path: str | os.PathLike[str]) -> LoadedSolution:
         described &= error.ndim == regret.ndim == tolerance.ndim == 0
         if not (described and low.ndim == 1 and low.shape == high.shape):
             raise ValueError("its verdict or its domain is malformed")
-        policy = _program(header["policy"], arrays, low.size, rank=1)
-        value = _program(header["value"], arrays, low.size, rank=0)
+        horizon = arrays[integers([header["horizon"]])[0]] if "horizon" in header else None
+        if horizon is not None and (horizon.ndim or not 0 < horizon < np.inf):
+            raise ValueError("its horizon is malformed")
+
+        def function(name: str, rank: int) -> StateFunction:
+            program = _program(header[name], arrays, low.size + (horizon is not None), rank)
+            single = _Loaded(Interpreter(program), horizon, name == "feasible")
+            return StateFunction(single, low.size, horizon=horizon)
+
+        policy, value = function("policy", 1), function("value", 0)
+        everywhere = StateFunction(Everywhere(), low.size, horizon=horizon)
+        feasible = function("feasible", 0) if "feasible" in header else everywhere
     except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as fault:
         raise ValueError(f"{path} is corrupt: it holds no valid solution ({fault}).") from None
     return LoadedSolution(
-        policy=StateFunction(Interpreter(policy), states=low.size),
-        value=StateFunction(Interpreter(value), states=low.size),
+        policy=policy,
+        value=value,
+        feasible=feasible,
         error=jnp.asarray(error),
         regret=jnp.asarray(regret),
         tolerance=jnp.asarray(tolerance),

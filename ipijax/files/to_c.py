@@ -51,19 +51,19 @@ _ACCUMULATORS = {
 _FILE = """\
 /* A feedback policy exported by ipijax. C99; link with -lm, and do not use -ffast-math.
  *
- * policy(x, u) reads {states} doubles from x and writes {actions} to u. It is re-entrant, allocates
- * nothing and keeps {stack} bytes of arrays on the stack.
+ * policy({call}) reads {states} doubles from x and writes {actions} to u. It is re-entrant,
+ * allocates nothing and keeps {stack} bytes of arrays on the stack.
  *
 {notes}
  */
 #include <math.h>
 
-void policy(const double *x, double *u);
+void policy({parameters});
 
 {tables}
-void policy(const double *x, double *u)
+void policy({parameters})
 {{
-    double w[{size}] = {{0}};
+{joined}    double w[{size}] = {{0}};
 {pointers}
 
 {body}
@@ -71,10 +71,10 @@ void policy(const double *x, double *u)
 """
 
 
-def to_c(program: Program, notes: Sequence[str] = ()) -> str:
+def to_c(program: Program, notes: Sequence[str] = (), timed: bool = False) -> str:
     """The source of a C file that defines `policy`, with `notes` in its opening comment."""
     (actions,) = validate(program)
-    writer = _Writer(program)
+    writer, states = _Writer(program, "xt" if timed else "x"), program.states - timed
     offsets, size = writer.workspace.layout()
     if 8 * size > MAX_STACK_BYTES:
         raise ValueError(
@@ -85,7 +85,11 @@ def to_c(program: Program, notes: Sequence[str] = ()) -> str:
     # Indices into a uniform array are never read, and compilers warn of unused tables.
     read = sorted({int(number) for number in re.findall(r"\bt(\d+)\[", body)})
     return _FILE.format(
-        states=program.states,
+        states=states,
+        call="x, t, u" if timed else "x, u",
+        parameters=f"const double *x, {'double t, ' * timed}double *u",
+        joined=f"    const double xt[] = {{{''.join(f'x[{k}], ' for k in range(states))}t}};\n"
+        * timed,
         actions=actions,
         stack=8 * size,
         size=size,
@@ -115,12 +119,12 @@ def _indices(shape: Shape) -> list[str]:
 class _Writer:
     """Writes the statements of the function's body."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, state: str) -> None:
         self.program = program
         self.workspace = Workspace()
         self.lines: list[str] = []
         self.depth = 1
-        self.views = {0: self._copy(View.dense("x", (program.states,)))}
+        self.views = {0: self._copy(View.dense(state, (program.states,)))}
         self._block(program.block)
         result = self.views[program.output]
         self._assign(View.dense("u", result.shape), result)

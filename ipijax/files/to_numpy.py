@@ -43,6 +43,10 @@ _EXPRESSIONS = {
     "argmax": "{}.argmax(axis=-1).astype(float)",
 }
 
+_JOINED = """\
+    x = np.stack(np.broadcast_arrays(*np.moveaxis(x, -1, 0), t), axis=-1)
+"""
+
 _MODULE = '''\
 """A feedback policy exported by ipijax. It needs only NumPy.
 
@@ -59,12 +63,12 @@ ACTIONS = {actions}
 _CHUNK = {chunk}
 
 
-def policy(x):
+def policy(x{time}):
     """The action, of shape (..., ACTIONS), for a state of shape (..., STATES)."""
     x = np.asarray(x, dtype=float)
     if x.shape[-1:] != (STATES,):
         raise ValueError(f"Expected states of shape (..., {{STATES}}), not {{x.shape}}.")
-    rows = x.reshape(-1, STATES)
+{joined}    rows = x.reshape(-1, x.shape[-1])
     u = np.empty((len(rows), ACTIONS))
     with np.errstate(all="ignore"):
         for start in range(0, len(rows), _CHUNK):
@@ -96,13 +100,15 @@ def _run(v0):
 '''
 
 
-def to_numpy(program: Program, notes: Sequence[str] = ()) -> str:
+def to_numpy(program: Program, notes: Sequence[str] = (), timed: bool = False) -> str:
     """The source of a module that defines `policy(x)`, with `notes` in its docstring."""
     (actions,) = validate(program)
     per_state = sum(math.prod(step.shape) for step in steps(program.block) if step.op != "table")
     return _MODULE.format(
         notes="\n".join(notes),
-        states=program.states,
+        states=program.states - timed,
+        time=", t=0.0" * timed,
+        joined=_JOINED * timed,
         actions=actions,
         chunk=max(1, _CHUNK_ELEMENTS // max(per_state, 1)),
         body="\n".join(_lines(program.block, "    ")),

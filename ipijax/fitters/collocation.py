@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import lineax as lx
 import numpy as np
 import optimistix as optx
-from jax import Array
 
 from ipijax.critics import Splines
 from ipijax.critics.rows import Rows
@@ -18,7 +17,10 @@ from ipijax.interfaces.fitter import Equations, Fitter, Scheduled
 from ipijax.tracing.compiler import total
 from ipijax.tracing.linalg import ridged_solve
 from ipijax.tracing.types import (
+    Array,
     Count,
+    Parameters,
+    Scalar,
 )
 
 _LONGEST = 0.4
@@ -35,7 +37,7 @@ class Collocation(Fitter):
         tolerance: The share of the starting residual that a solve may leave.
     """
 
-    tolerance: Any = eqx.field(default_factory=lambda: np.array(1e-8))
+    tolerance: Scalar = eqx.field(default_factory=lambda: np.array(1e-8))
 
     viscosity: ClassVar[float] = 0.5
     # Each interpolation blurs the value and, far more, its derivatives; long windows take fewer.
@@ -52,7 +54,9 @@ class Collocation(Fitter):
     def hurried(self) -> Self:
         return dataclasses.replace(self, tolerance=np.array(1e-3))
 
-    def fit(self, basis: Splines, equations: Equations, previous: Any, viscosity: Array) -> Array:
+    def fit(
+        self, basis: Splines, equations: Equations, previous: Parameters, viscosity: Scalar
+    ) -> Array:
         rows, boundary = equations.bellman, equations.boundary
         known = jax.vmap(basis.apply, (None, 0))(previous, rows.points[:, 0])
         start = jax.lax.stop_gradient(known[:, 0])
@@ -100,12 +104,17 @@ class MonotoneCollocation(Scheduled, Collocation):
         # A switch is placed to within one step, so the windows shrink with the cells.
         return min(_LONGEST, 8 * basis.domain.size / max(basis.shape))
 
-    def init(self, basis: Splines, critic: Any, states: Array) -> tuple[Any, Rows]:
+    def init(self, basis: Splines, critic: Parameters, states: Array) -> tuple[Any, Rows]:
         points = jnp.stack([states, states], axis=1)
         return critic, Rows(points, jnp.zeros((len(states), 2, 1)), jnp.full(len(states), -jnp.inf))
 
     def step(
-        self, basis: Splines, equations: Equations, previous: Any, viscosity: Array, progress: Rows
+        self,
+        basis: Splines,
+        equations: Equations,
+        previous: Parameters,
+        viscosity: Scalar,
+        progress: Rows,
     ) -> tuple[Array, Rows]:
         def backed_up(row: Rows) -> Array:
             return (
@@ -124,7 +133,7 @@ class MonotoneCollocation(Scheduled, Collocation):
         return jax.lax.stop_gradient(critic), rows
 
 
-def _solve(tolerance: Array, operator: Any, right: Array) -> Array:
+def _solve(tolerance: Scalar, operator: Any, right: Array) -> Array:
     """NaN where the system could not be solved."""
     size = jnp.linalg.norm(right) + 1e-300
     system = lx.FunctionLinearOperator(operator, jax.ShapeDtypeStruct(right.shape, right.dtype))

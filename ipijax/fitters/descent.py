@@ -1,17 +1,23 @@
 """Fitting a critic by gradient descent, on windows that follow the closed loop."""
 
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array
+from jaxtyping import PyTree
 
 from ipijax.critics import Critic
 from ipijax.critics.rows import Rows
 from ipijax.fitters.soap import descend, scheduled_rate, soap_state
 from ipijax.interfaces.fitter import Equations, Scheduled
+from ipijax.tracing.types import (
+    Array,
+    Count,
+    Parameters,
+    Scalar,
+)
 
 #: The default length of the schedule.
 ROUNDS = 1100
@@ -27,9 +33,9 @@ _JOLT = 0.04
 
 class _Progress(NamedTuple):
     states: Array
-    moments: Any
+    moments: PyTree
     key: Array
-    rounds: Any
+    rounds: Count
 
 
 class Descent(Scheduled):
@@ -45,8 +51,8 @@ class Descent(Scheduled):
         rounds: The length of that schedule.
     """
 
-    rate: Any
-    rounds: Any
+    rate: Scalar
+    rounds: Count
 
     def memory(self, basis: Critic, unknowns: int) -> float:
         return 8.0 * basis.count * (int(self.rounds) + 10)
@@ -54,7 +60,9 @@ class Descent(Scheduled):
     def long_window(self, basis: Critic) -> float:
         return 0.8
 
-    def init(self, basis: Critic, critic: Any, states: Array) -> tuple[Any, _Progress]:
+    def init(
+        self, basis: Critic, critic: Parameters, states: Array
+    ) -> tuple[Parameters, _Progress]:
         critic = jax.tree.map(lambda leaf: leaf.astype(np.float32), critic)
         return critic, _Progress(
             states, soap_state(critic), jax.random.PRNGKey(basis.training[1]), np.array(0)
@@ -67,8 +75,13 @@ class Descent(Scheduled):
         return type(self)(np.array(5e-4), np.array(max((basis.training[0] or ROUNDS) // 4, 1)))
 
     def step(
-        self, basis: Critic, equations: Equations, previous: Any, viscosity: Array, progress: Any
-    ) -> tuple[Any, _Progress]:
+        self,
+        basis: Critic,
+        equations: Equations,
+        previous: Parameters,
+        viscosity: Scalar,
+        progress: PyTree,
+    ) -> tuple[Parameters, _Progress]:
         rows, constraints, previous = jax.lax.stop_gradient((*equations[:2], previous))
         key, *keys = jax.random.split(progress.key, 5)
         rate = self.rate * scheduled_rate(progress.rounds, self.rounds)
@@ -86,7 +99,7 @@ class Descent(Scheduled):
         groups = [(part(slice(-1), -frozen), sizes)]
         groups += [(g.batch, jnp.full(len(g.target), basis.scale)) for g in constraints]
 
-        def loss(critic: Any, draws: Array) -> Array:
+        def loss(critic: Parameters, draws: Array) -> Array:
             def misses(group: tuple[Rows, Array]) -> Array:
                 batch, size = jax.tree.map(lambda leaf: leaf[draws % len(leaf)], group)
                 return jax.vmap(lambda row: row.residual(basis, critic))(batch) / size

@@ -16,14 +16,19 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.scipy.linalg import lu_factor, lu_solve
+from jaxtyping import PyTree
 
 from ipijax.critics import Basis
 from ipijax.critics.rows import Rows
 from ipijax.interfaces.fitter import Equations, Fitter
 from ipijax.tracing.arrays import chunked_map
 from ipijax.tracing.linalg import ridged_solve
+from ipijax.tracing.types import (
+    Array,
+    Parameters,
+    Scalar,
+)
 
 _SHIFT = 1e-13
 
@@ -32,10 +37,10 @@ Group = tuple[tuple[int, ...], tuple[int, ...]]
 
 
 class Chunks(NamedTuple):
-    """A few Hann windows over one stretch of rows, with leading axes (batch, chunk).
+    """A few Hann windows over one run of rows, with leading axes (batch, chunk).
 
     Attributes:
-        first: The stretch's first row.
+        first: The run's first row.
         start: (W,) the clock at which each window opens.
         length: (W,) how long it stays open.
         height: (W,) its peak, which is zero for padding.
@@ -43,8 +48,8 @@ class Chunks(NamedTuple):
 
     first: Any
     start: Any
-    length: Any
-    height: Any
+    length: Array
+    height: Array
 
 
 class Instruments(Fitter):
@@ -68,16 +73,16 @@ class Instruments(Fitter):
     """
 
     chunks: Chunks = eqx.field(repr=False)
-    blocks: Any = eqx.field(repr=False)
-    clock: Any = eqx.field(repr=False)
-    readouts: Any = eqx.field(repr=False)
-    whitener: Any = eqx.field(repr=False)
-    known: Any = eqx.field(repr=False)
-    constant: Any = eqx.field(repr=False)
-    pins: Any = eqx.field(repr=False)
-    idle: Any
-    ridge: Any
-    damping: Any
+    blocks: Array = eqx.field(repr=False)
+    clock: Array = eqx.field(repr=False)
+    readouts: Array = eqx.field(repr=False)
+    whitener: Array = eqx.field(default=None, kw_only=True, repr=False)
+    known: Array = eqx.field(repr=False)
+    constant: Array = eqx.field(repr=False)
+    pins: Array = eqx.field(default=None, kw_only=True, repr=False)
+    idle: Array
+    ridge: Scalar
+    damping: Scalar
     groups: tuple[Group, ...] = eqx.field(static=True, repr=False)
     rows: int = eqx.field(static=True)
 
@@ -86,7 +91,9 @@ class Instruments(Fitter):
     def memory(self, basis: Basis, unknowns: int) -> float:
         return 8.0 * (12 * unknowns**2 + 2**24)
 
-    def fit(self, basis: Basis, equations: Equations, previous: Any, viscosity: Array) -> Array:
+    def fit(
+        self, basis: Basis, equations: Equations, previous: Parameters, viscosity: Array
+    ) -> Array:
         critic = self._solve(self._moments(basis, equations.bellman, 0, self.blocks[-1]))
         for rows in equations.constraints:
             critic = self._constrain(basis, critic, rows)
@@ -103,7 +110,7 @@ class Instruments(Fitter):
     def residuals(self, basis: Basis, rows: Rows, critics: Array) -> Array:
         """Each window's residual under the critic of its block, in the shape of the heights."""
 
-        def batch(k: Array, found: Array) -> Array:
+        def batch(k: Array, found: jax.Array) -> Array:
             critic = critics[jnp.sum(self.blocks[1:] <= k)]
 
             def chunk(part: Chunks) -> Array:
@@ -127,7 +134,7 @@ class Instruments(Fitter):
 
         return self._accumulate(chunk, 0, self.blocks[-1])
 
-    def pack(self, weights: Any) -> Any:
+    def pack(self, weights: Array) -> PyTree:
         """The fitted entries of an (N, K) table."""
         return weights[self._index()]
 
@@ -135,7 +142,7 @@ class Instruments(Fitter):
         pairs = [(i, k) for outputs, features in self.groups for k in outputs for i in features]
         return tuple(np.array(pairs).T)  # type: ignore[return-value]
 
-    def _open(self, part: Chunks, tree: Any) -> tuple[Array, Any]:
+    def _open(self, part: Chunks, tree: PyTree) -> tuple[Array, PyTree]:
         """A chunk's tapers, of shape (W, rows), and its rows of the tree."""
         clock, own = jax.tree.map(
             lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, part.first, self.rows),
@@ -215,9 +222,12 @@ class Instruments(Fitter):
     def _constrain(self, basis: Basis, critic: Array, rows: Rows) -> Array:
         design = jnp.tensordot(self.idle, rows.design(basis), 1).T
         misses = chunked_map(lambda row: row.residual(basis, critic), rows.batch)
-        return critic - jnp.outer(ridged_solve(design.T @ design, design.T @ misses), self.idle)
+        return (
+            critic
+            - ridged_solve(design.T @ design, design.T @ misses)[:, None] * self.idle[None, :]
+        )
 
 
-def taper_at(phase: Any) -> Any:
+def taper_at(phase: Array) -> PyTree:
     """A bell on [0, 1] that is within 7% of Hann's, and needs no cosine."""
     return (4 * (phase * (1 - phase)).clip(0)) ** 2

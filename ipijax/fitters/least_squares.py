@@ -8,8 +8,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.sharding import Mesh
+from jaxtyping import PyTree
 
 from ipijax.critics import Basis
 from ipijax.critics.rows import Rows
@@ -18,6 +18,11 @@ from ipijax.tracing.arrays import chunked_map, in_chunks
 from ipijax.tracing.compiler import total
 from ipijax.tracing.devices import gathered, spread
 from ipijax.tracing.linalg import back_substitute, cholesky, cholesky_solve, inverse, triangle
+from ipijax.tracing.types import (
+    Array,
+    Parameters,
+    Scalar,
+)
 
 # A Gram matrix resolves no ridge below this; smaller ones need QR, which suits few unknowns.
 _LEAST_GRAM_RIDGE = 1e-14
@@ -37,16 +42,25 @@ class LeastSquares(Fitter):
     def memory(self, basis: Basis, unknowns: int) -> float:
         return 8.0 * (5 * unknowns**2 + 6 * _CHUNK_ENTRIES)
 
-    def fit(self, basis: Basis, equations: Equations, previous: Any, viscosity: Array) -> Array:
+    def fit(
+        self, basis: Basis, equations: Equations, previous: Parameters, viscosity: Scalar
+    ) -> Array:
         return self._solve(basis, equations, previous, refine=True)
 
     def step(
-        self, basis: Basis, equations: Equations, previous: Any, viscosity: Array, progress: Any
-    ) -> tuple[Array, Any]:
+        self,
+        basis: Basis,
+        equations: Equations,
+        previous: Parameters,
+        viscosity: Scalar,
+        progress: PyTree,
+    ) -> tuple[Array, PyTree]:
         # A round can live with the rounding of the Gram matrix, unless that raised its ridge.
         return self._solve(basis, equations, previous, self.ridge < _LEAST_GRAM_RIDGE), progress
 
-    def _solve(self, basis: Basis, equations: Equations, previous: Any, refine: bool) -> Array:
+    def _solve(
+        self, basis: Basis, equations: Equations, previous: Parameters, refine: bool
+    ) -> Array:
         groups = (equations.bellman, *equations.constraints)
         mask = basis.active(equations.action_degrees)
         system = _System(
@@ -120,7 +134,7 @@ class _System(eqx.Module):
     def by_qr(self, ridge: float) -> tuple[Array, ...]:
         """As `by_gram`, without squaring the condition number."""
         count = self.unknowns.count
-        table = jnp.zeros((count + 1, count + 1))
+        table: Array = jnp.zeros((count + 1, count + 1))
         for rows in self.groups:
             table = self._stream(_add_to_triangle, table, rows)
         shift = max(ridge, 1e-28) * jnp.sum(table[:, :-1] ** 2) / count
@@ -155,12 +169,12 @@ class _System(eqx.Module):
     def _design(self, rows: Rows) -> Array:
         return self.unknowns.pack(rows.design(self.basis))
 
-    def _stream(self, add: Callable[[Any, Array, Array], Any], sums: Any, rows: Rows) -> Any:
+    def _stream(self, add: Callable[[Any, Array, Array], Any], sums: PyTree, rows: Rows) -> PyTree:
         width = self.basis.count * max(rows.weights.shape[1:])
         chunk = max(_CHUNK_ENTRIES // width, min(self.unknowns.count, 1024))
         chunk *= self.mesh.size if self.mesh else 1
 
-        def advance(sums: Any, part: Any) -> tuple[Any, None]:
+        def advance(sums: PyTree, part: Any) -> tuple[PyTree, None]:
             rows, keep = spread(part, self.mesh)
             sums = add(sums, self._design(rows) * keep[None, :], rows.target * keep)
             return gathered(sums, self.mesh), None
@@ -185,7 +199,7 @@ def _differentiable(
 
 
 @_differentiable.defjvp
-def _differentiable_jvp(ridged: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _differentiable_jvp(ridged: bool, primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
     # For any fixed w₀, the solution is w₀ − G⁻¹g(w₀), where g is the gradient of the objective
     # and G its Hessian. This is an identity in the system, so differentiating it is right to
     # every order; G enters through products only, and its inverse is the factor in hand.

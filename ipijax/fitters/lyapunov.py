@@ -34,15 +34,26 @@ class Lyapunov(Fitter):
     def fit(
         self, basis: Quadratic, equations: Equations, previous: Matrix, viscosity: Scalar
     ) -> Matrix:
-        origin, h, motion, reward = equations.guidance
-        eye = jnp.eye(len(motion))
-        middle = inverse(eye - h / 2 * motion)
+        origin, h, motion, reward, paid = equations.guidance
+        eye = jnp.eye(len(origin) + 1)
+
+        def window(h: Scalar, motion: Matrix, reward: Matrix) -> tuple[Matrix, Matrix]:
+            middle = inverse(eye - h / 2 * motion)
+            return h * middle.T @ reward @ middle, 2 * middle - eye
+
+        def earlier(later: Matrix, window: tuple[Matrix, Matrix]) -> tuple[Matrix, Matrix]:
+            return (window[0] + window[1].T @ later @ window[1],) * 2
 
         def doubled(_: int, window: tuple[Matrix, Matrix]) -> tuple[Matrix, Matrix]:
-            earned, transition = window
-            return earned + transition.T @ earned @ transition, transition @ transition
+            return earlier(window[0], window)[0], window[1] @ window[1]
 
-        first = h * middle.T @ reward @ middle, 2 * middle - eye
-        matrix = jax.lax.fori_loop(0, _DOUBLINGS, doubled, first)[0]
-        shift = eye.at[1:, 0].set(-basis.domain.normalise(origin))
-        return shift.T @ (matrix + matrix.T) / 2 @ shift
+        if paid is None:
+            matrix = jax.lax.fori_loop(0, _DOUBLINGS, doubled, window(h, motion, reward))[0]
+        else:
+            matrix = jax.lax.scan(earlier, paid, jax.vmap(window)(h, motion, reward))[1]
+            matrix = jnp.concatenate([paid[None], matrix])
+        n, box = len(origin), basis.domain
+        shift = eye.at[1:, 0].set((box.centre[:n] - origin) / box.radius[:n])
+        matrix = jnp.einsum("ia,...ij,jb->...ab", shift, matrix + matrix.mT, shift) / 2
+        # An unstable loop has no value. Its policy stays, for the verdict to name the cause.
+        return jnp.where(jnp.isfinite(matrix).all(), matrix, previous)

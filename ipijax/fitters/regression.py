@@ -1,25 +1,30 @@
 """Fitting a network to the values and costates of optimised windows.
 
-Fitting slopes beside values is Sobolev training (Czarnecki et al., 2017). The policy reads only
-the slope, and a costate tells n times as much as a value does.
+Fitting slopes beside values is Sobolev training (https://arxiv.org/abs/1706.04859). The policy
+reads only the slope, and a costate tells n times as much as a value does.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jaxtyping import PyTree
 
 from ipijax.critics import Critic, Network
 from ipijax.fitters.soap import descend, scheduled_rate, soap_state
 from ipijax.interfaces.fitter import Convergence, Equations, Guidance, Scheduled
 from ipijax.tracing.checks import is_traced
 from ipijax.tracing.types import (
+    Array,
     Count,
     Flag,
+    Parameters,
+    Scalar,
+    State,
 )
 
 #: Windows that go more half-widths than this from the box's centre are not learned.
@@ -55,9 +60,9 @@ class _Progress(NamedTuple):
     starts: Array
     watched: Array
     samples: _Samples
-    moments: Any
-    rounds: Any
-    clock: Any
+    moments: PyTree
+    rounds: Count
+    clock: Array
 
 
 class Regression(Scheduled):
@@ -69,8 +74,8 @@ class Regression(Scheduled):
         rows: The samples in a round, and the number of actions.
     """
 
-    rate: Any
-    rounds: Any
+    rate: Scalar
+    rounds: Count
     rows: tuple[int, int] = eqx.field(static=True)
 
     def memory(self, basis: Network, unknowns: int) -> float:
@@ -79,7 +84,9 @@ class Regression(Scheduled):
             self.rows[1] + 2
         )
 
-    def init(self, basis: Network, critic: Any, states: Array) -> tuple[Any, _Progress]:
+    def init(
+        self, basis: Network, critic: Parameters, states: Array
+    ) -> tuple[Parameters, _Progress]:
         critic = jax.tree.map(lambda leaf: leaf.astype(np.float32), critic)
         (count, m), (n,) = self.rows, jax.eval_shape(lambda x: basis.embed(x), states[0]).shape
         blank: Any = (
@@ -107,8 +114,13 @@ class Regression(Scheduled):
         return dataclasses.replace(self, rate=np.array(2e-3), rounds=np.array(50))
 
     def step(
-        self, basis: Network, equations: Equations, previous: Any, viscosity: Array, progress: Any
-    ) -> tuple[Any, _Progress]:
+        self,
+        basis: Network,
+        equations: Equations,
+        previous: Parameters,
+        viscosity: Scalar,
+        progress: PyTree,
+    ) -> tuple[Parameters, _Progress]:
         rows, guidance, previous = jax.lax.stop_gradient(
             (equations.bellman, equations.guidance, previous)
         )
@@ -119,7 +131,7 @@ class Regression(Scheduled):
         known = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), samples)
         filled = jnp.minimum(progress.rounds + 1, _REMEMBERED) * self.rows[0]
 
-        def loss(critic: Any, draws: Array) -> Array:
+        def loss(critic: Parameters, draws: Array) -> Array:
             batch = jax.tree.map(lambda leaf: leaf[draws], known)
             return jnp.mean(jax.vmap(lambda sample: _miss(basis, critic, sample))(batch))
 
@@ -132,7 +144,9 @@ class Regression(Scheduled):
             jnp.nan_to_num(guidance.gains / basis.scale / _size(basis, values)), 0, _HARDEST
         )
         return critic, progress._replace(
-            starts=_next_starts(basis, progress, guidance.visited, losses, keys[1]),
+            starts=_next_starts(
+                basis, progress, guidance.visited, losses, equations.margins, keys[1]
+            ),
             samples=samples,
             moments=moments,
             rounds=progress.rounds + 1,
@@ -157,11 +171,14 @@ def _samples(basis: Network, states: Array, values: Array, guidance: Guidance) -
 
 
 def _size(basis: Network, value: Array) -> Array:
-    """What a miss is measured against: less near a goal, where the value is flat."""
-    return jnp.ones_like(value) if basis.pin is None else jnp.sqrt(jnp.abs(value)) + 0.2
+    """What a miss is measured against: less near a goal, where the value is flat, and more where
+    it is huge, as beyond a constraint.
+    """
+    size = jnp.ones_like(value) if basis.pin is None else jnp.sqrt(jnp.abs(value)) + 0.2
+    return jnp.maximum(size, jnp.abs(value) / 2)
 
 
-def _miss(basis: Network, critic: Any, sample: _Samples) -> Array:
+def _miss(basis: Network, critic: Parameters, sample: _Samples) -> Array:
     value, slope = jax.value_and_grad(lambda z: basis.unscaled(critic, z)[0])(sample.states)
     off = slope - sample.costates
     squares = (
@@ -174,7 +191,12 @@ def _miss(basis: Network, critic: Any, sample: _Samples) -> Array:
 
 
 def _next_starts(
-    basis: Network, progress: _Progress, visited: Array, losses: Array, key: Array
+    basis: Network,
+    progress: _Progress,
+    visited: Array,
+    losses: Array,
+    margins: Callable[[State], Array] | None,
+    key: Array,
 ) -> Array:
     box, starts, (count, steps, n) = basis.domain, progress.starts, visited.shape
     keys = jax.random.split(key, 3)
@@ -191,4 +213,11 @@ def _next_starts(
     )
     again += _JOLT * box.radius[None, :] * jax.random.normal(keys[2], again.shape)
     taken = (kind < 3) & (jax.vmap(box.distance)(again) < FARTHEST)
-    return jnp.where(taken[:, None], jax.vmap(box.wrap)(again), fresh)
+    starts = jnp.where(taken[:, None], jax.vmap(box.wrap)(again), fresh)
+    if margins is None:
+        return starts
+    # Most starts beyond a constraint give way to others, since little is to be gained there.
+    for shift in (1, 2):
+        beyond = jax.vmap(margins)(starts).min(axis=1) < 0
+        starts = jnp.where(beyond[:, None], jnp.roll(fresh, shift, axis=0), starts)
+    return starts

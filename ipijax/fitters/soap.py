@@ -11,9 +11,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
+from jaxtyping import PyTree
 
 from ipijax.tracing.linalg import singly
+from ipijax.tracing.types import (
+    Array,
+    Count,
+    Scalar,
+)
 
 _REFRESH = 64
 _MEMORY = 0.99
@@ -24,10 +29,10 @@ _LONGEST = 3.0
 
 class _State(NamedTuple):
     steps: Array
-    momentum: Any
-    variance: Any
-    covariances: Any
-    rotations: Any
+    momentum: PyTree
+    variance: PyTree
+    covariances: PyTree
+    rotations: PyTree
 
 
 @singly
@@ -36,12 +41,12 @@ def _eigenbasis(covariance: Array) -> Array:
     return jnp.linalg.eigh(covariance.astype(float))[1].astype(covariance.dtype)
 
 
-def soap_state(weights: Any) -> Any:
+def soap_state(weights: Array) -> PyTree:
     """The optimiser's state before any step."""
     return scale_by_soap().init(weights)
 
 
-def scheduled_rate(done: Array, rounds: Array) -> Array:
+def scheduled_rate(done: Array, rounds: Count) -> Array:
     """The share of the peak rate: a ramp over ten rounds, and then a cosine to zero."""
     return (
         jnp.minimum((done + 1) / 10, 1) * (1 + jnp.cos(jnp.pi * jnp.minimum(done / rounds, 1))) / 2
@@ -49,11 +54,11 @@ def scheduled_rate(done: Array, rounds: Array) -> Array:
 
 
 def descend(
-    loss: Callable[[Any, Array], Array], weights: Any, state: Any, batches: Array, rate: Array
-) -> tuple[Any, Any]:
+    loss: Callable[[Any, Array], Array], weights: Array, state: Any, batches: Array, rate: Scalar
+) -> tuple[PyTree, PyTree]:
     """The weights and the state after a step on each batch."""
 
-    def step(last: tuple[Any, Any], batch: Array) -> tuple[tuple[Any, Any], None]:
+    def step(last: tuple[PyTree, PyTree], batch: Array) -> tuple[tuple[PyTree, PyTree], None]:
         direction, state = scale_by_soap().update(jax.grad(loss)(last[0], batch), last[1])
         return (
             jax.tree.map(lambda w, d: w - rate.astype(w.dtype) * d, last[0], direction),
@@ -70,13 +75,13 @@ def scale_by_soap() -> optax.GradientTransformation:
         rows, columns = leaf.reshape(*leaf.shape[:1] or (1,), -1).shape
         return scale * jnp.eye(rows, dtype=leaf.dtype), scale * jnp.eye(columns, dtype=leaf.dtype)
 
-    def init(parameters: Any) -> _State:
+    def init(parameters: PyTree) -> _State:
         leaves = jax.tree.leaves(parameters)
         zeros = [jnp.zeros_like(leaf).reshape(*leaf.shape[:1] or (1,), -1) for leaf in leaves]
         covariances, rotations = ([sides(leaf, scale) for leaf in leaves] for scale in (1e-30, 1))
         return _State(jnp.array(0), zeros, zeros, covariances, rotations)
 
-    def update(gradients: Any, state: Any, parameters: Any = None) -> tuple[Any, _State]:
+    def update(gradients: PyTree, state: Any, parameters: PyTree = None) -> tuple[Any, _State]:
         leaves, structure = jax.tree.flatten(gradients)
         matrices = [leaf.reshape(*leaf.shape[:1] or (1,), -1) for leaf in leaves]
         count = state.steps + 1

@@ -1,7 +1,8 @@
 """Evaluation on a grid by sweeps of the Bellman equations: modified policy iteration.
 
 See Puterman and Shin, "Modified policy iteration algorithms for discounted Markov decision
-problems" (1978). A sweep averages values with positive weights, so no error can grow.
+problems" (1978), https://doi.org/10.1287/mnsc.24.11.1127.
+A sweep averages values with positive weights, so no error can grow.
 """
 
 import dataclasses
@@ -11,10 +12,16 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jaxtyping import PyTree
 
 from ipijax.critics import Grid
 from ipijax.interfaces.fitter import Equations, Scheduled
+from ipijax.tracing.types import (
+    Array,
+    Count,
+    Parameters,
+    Scalar,
+)
 
 # The rounds that suffice from a coarser answer, and the further ones for that of a like problem.
 _REFINING_ROUNDS, _OPENING_ROUNDS = 14, 20
@@ -32,12 +39,15 @@ class Sweeps(Scheduled):
             change spreads by a window at a time, and where nodes are close a window is very short.
     """
 
-    rounds: Any
-    sweeps: Any
-    level: Any
-    opening: Any = eqx.field(default_factory=lambda: np.array(0))
+    rounds: Count
+    sweeps: Count
+    level: Scalar
+    opening: Count = eqx.field(default_factory=lambda: np.array(0))
 
     switching: ClassVar[bool] = True
+    # Interpolation spreads a cliff in the value over a few cells, more of them the higher it is. A
+    # high one so keeps paths as many cells from the edge as the interpolated actions err by.
+    firmness: ClassVar[float] = 30.0
 
     def memory(self, basis: Grid, unknowns: int) -> float:
         n = basis.domain.size
@@ -46,11 +56,11 @@ class Sweeps(Scheduled):
     def long_window(self, basis: Grid) -> float:
         return 0.25
 
-    def closing(self, rounds: Array) -> Array:
+    def closing(self, rounds: Count) -> Array:
         """Whether the next round leaves the value alone, and only settles the actions."""
         return rounds >= self.rounds - _CLOSING_ROUNDS
 
-    def init(self, basis: Grid, critic: Any, states: Array) -> tuple[Any, Any]:
+    def init(self, basis: Grid, critic: Parameters, states: Array) -> tuple[PyTree, PyTree]:
         return critic + (critic == 0).all() * self.level, np.array(0)
 
     def refining(self) -> Self:
@@ -61,12 +71,17 @@ class Sweeps(Scheduled):
         rounds = np.array(_OPENING_ROUNDS + _REFINING_ROUNDS)
         return dataclasses.replace(self, rounds=rounds, opening=np.array(_OPENING_ROUNDS))
 
-    def lengthening(self, rounds: Array) -> Array:
+    def lengthening(self, rounds: Count) -> Array:
         """How far the next round's windows are from the normal towards the longest, from 0 to 1."""
         return jnp.clip(1.5 * (self.opening - rounds) / jnp.maximum(self.opening, 1), 0, 1)
 
     def step(
-        self, basis: Grid, equations: Equations, previous: Any, viscosity: Array, progress: Array
+        self,
+        basis: Grid,
+        equations: Equations,
+        previous: Parameters,
+        viscosity: Scalar,
+        progress: Array,
     ) -> tuple[Array, Array]:
         rows, previous = jax.lax.stop_gradient((equations.bellman, previous))
         cells, keep = jax.vmap(basis.locate)(rows.points[:, 1]), -rows.weights[:, 1, 0]

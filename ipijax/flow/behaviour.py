@@ -1,16 +1,22 @@
 """Behaviour policies μ(t, x, u) of section 4: what acts during a window that starts with u."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, Self
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from ipijax.problem.plant import Plant, trace_policy
+from ipijax.problem.plant import Plant
+from ipijax.problem.tracing import trace_policy
 from ipijax.tracing.checks import as_floats, optional_floats
+from ipijax.tracing.types import (
+    Action,
+    Array,
+    Scalar,
+    State,
+    UserFunction,
+)
 
 
 class Held(eqx.Module):
@@ -19,7 +25,7 @@ class Held(eqx.Module):
     def bind(self, plant: Plant) -> Self:
         return self
 
-    def __call__(self, t: Array, x: Array, u: Array) -> Array:
+    def __call__(self, t: Array, x: State, u: Action) -> Array:
         return u
 
 
@@ -35,10 +41,10 @@ class Probing(eqx.Module):
         frequencies: Their angular frequencies.
     """
 
-    policy: Callable[[Array], Any] | None = eqx.field(static=True, default=None)
-    decay: Any = eqx.field(default=1.0, converter=optional_floats)
-    amplitudes: Any = eqx.field(default=(), converter=lambda a: as_floats(a, "amplitudes"))
-    frequencies: Any = eqx.field(default=(), converter=lambda f: as_floats(f, "frequencies"))
+    policy: UserFunction | None = eqx.field(static=True, default=None)
+    decay: Scalar = eqx.field(default=1.0, converter=optional_floats)
+    amplitudes: Array = eqx.field(default=(), converter=lambda a: as_floats(a, "amplitudes"))
+    frequencies: Array = eqx.field(default=(), converter=lambda f: as_floats(f, "frequencies"))
     traced: Any = eqx.field(default=None, kw_only=True, repr=False)
 
     def __check_init__(self) -> None:
@@ -57,7 +63,7 @@ class Probing(eqx.Module):
             )
         return dataclasses.replace(self, traced=trace_policy(self.policy, plant))
 
-    def __call__(self, t: Array, x: Array, u: Array) -> Array:
+    def __call__(self, t: Array, x: State, u: Action) -> Array:
         base = self.traced(x)
         amplitudes = (
             self.amplitudes[:, np.newaxis] if self.amplitudes.ndim == 1 else self.amplitudes

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ipijax.flow.segment import CHATTER, SHORTEST_STEP, Precision
+from ipijax.flow.segment import Precision
+from ipijax.flow.stepping import CHATTER, SHORTEST_STEP
 from ipijax.problem.plant import Plant
 from ipijax.tracing.arrays import directions
 from ipijax.tracing.types import (
@@ -45,6 +46,8 @@ class Path(NamedTuple):
         added: What the last segment added to the return of |R|.
         shrinking: Whether that was less than the one before added.
         quiet: Successive segments that changed the return by next to nothing.
+        ended: Whether the run has ended.
+        margin: The least of the constraints so far.
     """
 
     x: State
@@ -60,11 +63,26 @@ class Path(NamedTuple):
     quiet: Count
     converged: Flag
     settled: Flag
+    ended: Flag
+    margin: Scalar
 
     @staticmethod
     def at(x: State, step: Scalar) -> "Path":
         zero, none, no = jnp.zeros(()), jnp.zeros((), int), jnp.array(False)
-        return Path(x, zero, zero, step, none, no, zero, zero, zero, no, none, no, no)
+        return Path(
+            x, zero, zero, step, none, no, zero, zero, zero, no, none, no, no, no, zero + jnp.inf
+        )
+
+
+def with_end(plant: Plant, path: Path, t: Scalar) -> Path:
+    """The path with its whole return, if the run has ended at this time."""
+    if plant.ending is None:
+        return path
+    earned = path.so_far + jnp.exp(-plant.discount_rate * t) * plant.ending.paid(path.x)
+    yes = jnp.array(True)
+    ended = path._replace(earned=earned, converged=yes, settled=~yes, ended=yes, blur=0 * t)
+    ends = plant.ending.over(path.x) & ~path.ended
+    return jax.tree.map(lambda a, b: jnp.where(ends, a, b), ended, path)
 
 
 def weighed(
@@ -100,7 +118,8 @@ def weighed(
     slack = jnp.where(chatters, jnp.maximum(tolerance, SHORTEST_STEP / 8), tolerance)
     rests = (rate > 0) & (still | chatters) & (jnp.abs(earned - before.earned) <= slack * scale)
     quiet = jnp.where(negligible | rests, before.quiet + 1, 0)
-    faded = (rate * end > _FADED) | still | chatters | (quiet >= _QUIET_MOVING)
+    faded = (rate * end > _FADED) | still | chatters
+    faded |= (quiet >= _QUIET_MOVING) & (plant.ending is None)  # An end may yet pay.
     # A path that earned nothing for a while may only have been on its way, unless the discount has
     # made all that follows count for nothing.
     closed = before.converged & (rate * begin > _FADED)

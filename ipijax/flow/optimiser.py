@@ -1,7 +1,8 @@
 """Trajectory optimisation within the action limits, by iterative LQR.
 
 The method is that of Tassa, Mansard and Todorov, "Control-limited differential dynamic
-programming" (2014), with one projected Newton step in place of their quadratic programme. It knows
+programming" (2014, https://doi.org/10.1109/ICRA.2014.6907001),
+with one projected Newton step in place of their quadratic programme. It knows
 nothing of the states box. Everything here is for one path; callers map it over a batch.
 """
 
@@ -13,12 +14,18 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jaxtyping import PyTree
 
 from ipijax.flow.field import held_step
 from ipijax.problem.goal import Units
 from ipijax.problem.plant import Plant
 from ipijax.tracing.linalg import inverse, times
+from ipijax.tracing.types import (
+    Array,
+    Scalar,
+    State,
+    Value,
+)
 
 _STEP_LENGTHS = np.array([1.0, 0.4, 0.1])
 _FIRST_DAMPING = 0.01
@@ -34,12 +41,18 @@ def growing_steps(count: int) -> np.ndarray:
 
 
 class Trajectory(NamedTuple):
-    """K steps: the state at the start of each, the action held over it, and what that earns."""
+    """K steps: the state at the start of each, the action held over it, and its `Step`."""
 
     states: Array
     actions: Array
     earned: Array
+    keeps: Array
     end: Array
+
+    @property
+    def weights(self) -> Array:
+        """The weight on each step, and on what follows the last."""
+        return jnp.cumprod(jnp.append(1.0, self.keeps))
 
 
 class Law(NamedTuple):
@@ -73,49 +86,46 @@ class Planner(eqx.Module):
     units: Units
     steps: Any
     stiff: bool = eqx.field(static=True)
-    terminal: Callable[[Array], Array] | None = None
+    terminal: Value | None = None
     bend: Callable[[Array], Array] | None = None
 
-    @property
-    def weights(self) -> Array:
-        """The discount at the start of each step, and after the last."""
-        return jnp.exp(-self.plant.discount_rate * jnp.append(0.0, jnp.cumsum(self.steps)))
-
-    def guess(self, act: Callable[[Array, Array], Array], x: Array, parts: int = 1) -> Trajectory:
+    def guess(self, act: Callable[[Array, Array], Array], x: State, parts: int = 1) -> Trajectory:
         """The path under ``act(time, x)``, asked ``parts`` times in a step, with mean actions."""
         plant, lengths = self.plant, jnp.repeat(self.steps / parts, parts)
         begins = lengths.cumsum() - lengths
 
-        def advance(x: Array, now: tuple[Array, Array]) -> tuple[Array, Any]:
+        def advance(x: State, now: tuple[Array, Array]) -> tuple[Array, PyTree]:
             u = plant.limit(act(now[0], x))
-            end, earned = held_step(plant, x, u, now[1], self.stiff)
+            end, earned, keep = held_step(plant, x, u, now[1], self.stiff)
             # A guess that diverges waits where it last was, for the optimiser to mend its start.
-            return jnp.where(plant.states.distance(end) < _LOST, end, x), (x, u, earned)
+            return jnp.where(plant.states.distance(end) < _LOST, end, x), (x, u, earned, keep)
 
-        end, (states, actions, earned) = jax.lax.scan(advance, x, (begins, lengths))
-        late = begins - jnp.repeat(begins[::parts], parts)
-        earned = (earned * jnp.exp(-plant.discount_rate * late)).reshape(-1, parts).sum(1)
-        return Trajectory(
-            states[::parts], actions.reshape(-1, parts, len(actions.T)).mean(1), earned, end
+        end, (states, actions, earned, keeps) = jax.lax.scan(advance, x, (begins, lengths))
+        earned, keep = functools.reduce(
+            lambda first, then: (first[0] + first[1] * then[0], first[1] * then[1]),
+            [(earned[k::parts], keeps[k::parts]) for k in range(parts)],
         )
+        actions = actions.reshape(-1, parts, len(actions.T)).mean(1)
+        return Trajectory(states[::parts], actions, earned, keep, end)
 
     def returns(self, path: Trajectory) -> Array:
         """The return from the start of each step, and the terminal value."""
-        keeps = jnp.exp(-self.plant.discount_rate * self.steps)
 
         def earlier(later: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
             return (now[0] + now[1] * later,) * 2
 
         last = self._terminal(path.end)
-        return jnp.append(jax.lax.scan(earlier, last, (path.earned, keeps), reverse=True)[1], last)
+        return jnp.append(
+            jax.lax.scan(earlier, last, (path.earned, path.keeps), reverse=True)[1], last
+        )
 
     def total(self, path: Trajectory) -> Array:
         """The first of those returns, or −∞ if the path fails."""
-        total = jnp.append(path.earned, self._terminal(path.end)) @ self.weights
+        total = jnp.append(path.earned, self._terminal(path.end)) @ path.weights
         return jnp.where(jnp.isfinite(total), total, -jnp.inf)
 
     @staticmethod
-    def begin(guess: Trajectory, gained: Any = 0.0) -> Progress:
+    def begin(guess: Trajectory, gained: Scalar | float = 0.0) -> Progress:
         """Before any sweep. The first replaces the guess, whose steps may not fit together."""
         gain = jnp.zeros((*guess.actions.shape, len(guess.end)))
         numbers = (jnp.array(number, float) for number in (-np.inf, _FIRST_DAMPING, gained))
@@ -126,16 +136,16 @@ class Planner(eqx.Module):
         plant, old = self.plant, last.path
         law = self.backward(last) if law is None else law
 
-        def forward(length: Any) -> Trajectory:
-            def advance(x: Array, now: tuple[Array, ...]) -> tuple[Array, Any]:
+        def forward(length: Array) -> Trajectory:
+            def advance(x: State, now: tuple[Array, ...]) -> tuple[Array, PyTree]:
                 h, state, action, change, gain = now
                 u = plant.limit(action + length * change + times(gain, x - state))
-                end, earned = held_step(plant, x, u, h, self.stiff)
-                return end, (x, u, earned)
+                end, earned, keep = held_step(plant, x, u, h, self.stiff)
+                return end, (x, u, earned, keep)
 
             plan = self.steps, old.states, old.actions, law.change, law.gain
-            end, (states, actions, earned) = jax.lax.scan(advance, old.states[0], plan)
-            return Trajectory(states, actions, earned, end)
+            end, (states, actions, earned, keeps) = jax.lax.scan(advance, old.states[0], plan)
+            return Trajectory(states, actions, earned, keeps, end)
 
         paths = jax.vmap(forward)(_STEP_LENGTHS)
         totals = jax.vmap(self.total)(paths)
@@ -160,16 +170,18 @@ class Planner(eqx.Module):
 
         def advance(later: tuple[Array, Array], now: tuple[Array, ...]) -> tuple[tuple, Law]:
             h, x, u = now
-            z, keep = jnp.concatenate([x, u]), jnp.exp(-plant.discount_rate * h)
-            jacobian, pull = jax.jacfwd(lambda z: held_step(plant, z[:n], z[n:], h, self.stiff))(z)
+            z = jnp.concatenate([x, u])
+            (jacobian, pull, _), (end, _, keep) = jax.jacfwd(
+                lambda z: (held_step(plant, z[:n], z[n:], h, self.stiff),) * 2, has_aux=True
+            )(z)
             bend = h * _reward_bend(plant, z, sizes)
             jacobian, pull, bend = map(_finite, (jacobian, pull, bend))
-            # Axes along which the cost curves down, as at the bottom of a swing, are taken as flat.
-            convex = jnp.diagonal(bend) > 0
-            bend = jnp.where(convex[:, None] & convex[None, :], bend, 0)
+            bend, ahead = _convex(bend), keep * later[1]
+            if (ending := plant.ending) is not None and ending.reward is not None:
+                ahead += (keep == 0) * _convex(_finite(-jax.hessian(lambda y: ending.paid(y))(end)))
             bend += jnp.diag(last.damping * h * self.units.reward / sizes**2)
             slope = keep * times(jacobian.T, later[0]) - pull
-            curvature = bend + keep * times(jacobian.T, times(later[1], jacobian))
+            curvature = bend + times(jacobian.T, times(ahead, jacobian))
 
             held = ((u <= low) & (slope[n:] > 0)) | ((u >= high) & (slope[n:] < 0))
             in_action = jnp.where(held[:, None] | held[None, :], jnp.eye(len(u)), curvature[n:, n:])
@@ -189,7 +201,7 @@ class Planner(eqx.Module):
         final = _finite(-jax.grad(self._terminal)(path.end)), bend
         return jax.lax.scan(advance, final, (self.steps, *path[:2]), reverse=True)[1]
 
-    def _terminal(self, x: Array) -> Array:
+    def _terminal(self, x: State) -> Array:
         return jnp.zeros(()) if self.terminal is None else self.terminal(x)
 
 
@@ -206,6 +218,12 @@ def _reward_bend(plant: Plant, z: Array, sizes: Array) -> Array:
     sides = jax.vmap(lambda move: cost(z + move) + cost(z - move))(jnp.diag(moves))
     secants = _finite((sides - 2 * cost(z)) / moves**2 - jnp.diagonal(hessian))
     return hessian + jnp.diag(jnp.maximum(secants, 0))
+
+
+def _convex(bend: Array) -> Array:
+    """Axes along which the cost curves down, as at the bottom of a swing, are taken as flat."""
+    convex = jnp.diagonal(bend) > 0
+    return jnp.where(convex[:, None] & convex[None, :], bend, 0)
 
 
 def _finite(values: Array) -> Array:

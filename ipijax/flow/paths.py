@@ -12,8 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from ipijax.flow.convergence import Path, weighed
-from ipijax.flow.segment import FAR, Outcome, Pace, Precision, Reached, cross
+from ipijax.flow.convergence import Path, weighed, with_end
+from ipijax.flow.segment import Outcome, Precision, Reached, cross
+from ipijax.flow.stepping import FAR, Edges, Pace
+from ipijax.problem.box import Box
 from ipijax.problem.plant import Plant
 from ipijax.tracing.arrays import span
 from ipijax.tracing.compiler import compiled_with
@@ -25,6 +27,8 @@ SEGMENT_ENDS = 2.0 ** (np.arange(-6, 66) / 2)
 MOST_STEPS = 16_000
 
 _STEPS_TO_SETTLE = 200  # The most that are spent to see paths rest, once every return is known.
+_STEPS_TO_BE_SAFE = 2000  # The same with constraints, which no discount makes count for less.
+_ROUNDING = 1e-6  # Of a constraint's spread: a path that rests on an edge oversteps it by this.
 _STEPS_ASTRAY = 1000  # The most that are spent once an undiscounted path is astray and losing.
 _ASTRAY = 100  # Half-widths of the box, beyond which no useful path goes.
 _LATE = 1000  # Time scales, after which a cost that still grows is no slow transient.
@@ -44,6 +48,8 @@ class Paths(NamedTuple):
         earned: The return if the reward stayed as it was in that segment, or without a discount
             ceased there.
         blur: How much of the return may be an effect of chatter about the last state.
+        ended: Whether the run reached its target or its horizon.
+        margins: The least of the constraints. A path is cut off where it breaks one.
     """
 
     returns: Float[Array, " P"]
@@ -54,13 +60,35 @@ class Paths(NamedTuple):
     weights: Float[Array, "T+1 P"]
     earned: Float[Array, "T+1 P"]
     blur: Float[Array, " P"]
+    ended: Bool[Array, " P"]
+    margins: Float[Array, " P"]
+
+    @property
+    def kept(self) -> Bool[Array, " P"]:
+        """Which paths break no constraint."""
+        return self.outcomes != Outcome.VIOLATES
+
+    @property
+    def admissible(self) -> Flag:
+        """Whether there are such paths, and all of them have finite returns."""
+        return self.kept.any() & ((self.outcomes == Outcome.FINITE) == self.kept).all()
+
+    def arrival_times(self, box: Box, time_scale: Scalar, near: float) -> Float[Array, " P"]:
+        """When each of those comes within so many half-widths of its last state for good."""
+        apart = jax.vmap(jax.vmap(box.offset), (0, None))(self.states, self.ends)
+        away = (jnp.abs(apart) > near * box.radius[None, None, :]).any(axis=2)
+        return _after_last(away[1:] & self.kept[None, :], time_scale)
 
     def settling_times(self, time_scale: Scalar, share: float) -> Float[Array, " P"]:
         """When all but this share of each return's variation is over."""
         left = jnp.where(self.weights > 0, jnp.abs(self.earned - self.returns), 0)[1:]
         open_ = (self.weights[1:] > 0) & ~(left < share * left.max(0))
-        last = jnp.max(open_ * np.arange(1, len(left) + 1)[:, None], axis=0)
-        return time_scale * jnp.asarray(SEGMENT_ENDS)[jnp.minimum(last, len(left) - 1)]
+        return _after_last(open_ & self.kept[None, :], time_scale)
+
+
+def _after_last(open_: Bool[Array, "T P"], time_scale: Scalar) -> Float[Array, " P"]:
+    last = jnp.max(open_ * np.arange(1, len(open_) + 1)[:, None], axis=0)
+    return time_scale * jnp.asarray(SEGMENT_ENDS)[jnp.minimum(last, len(open_) - 1)]
 
 
 class _Loop(NamedTuple):
@@ -91,15 +119,20 @@ def follow(
     """
     count, rate, time_scale = len(starts), plant.discount_rate, precision.time_scale
     times, distance = time_scale * jnp.append(0.0, SEGMENT_ENDS), jax.vmap(plant.states.distance)
+    edges, to_settle = Edges(plant, np.zeros(1)), _STEPS_TO_SETTLE
+    if plant.constraints is not None:
+        rounding = _ROUNDING * jnp.nanstd(jax.vmap(plant.constraints)(starts), axis=0)
+        edges, to_settle = Edges(plant, rounding), _STEPS_TO_BE_SAFE
 
     def advance(loop: _Loop) -> _Loop:
         paths, k = loop.paths, loop.segment
         usable = paths.outcome == Outcome.FINITE
-        moving = usable & ~(paths.converged & (paths.settled | (distance(paths.x) > FAR)))
+        done = paths.converged & (paths.settled | paths.ended | (distance(paths.x) > FAR))
+        moving = usable & ~done
         astray = jnp.where(loop.steps_astray > 0, _STEPS_ASTRAY - loop.steps_astray, most_steps)
         budget = moving * jnp.minimum(most_steps - loop.steps, astray)
         scaled = precision._replace(scale=jnp.maximum(_scale(paths, usable), precision.scale))
-        segment = functools.partial(_segment, plant, times[k], times[k + 1], scaled, stiff)
+        segment = functools.partial(_segment, edges, times[k], times[k + 1], scaled, stiff)
         paths, steps = jax.vmap(segment, (policy_axis, 0, 0))(policy, paths, budget)
         open_ = ~paths.converged & (paths.outcome == Outcome.FINITE)
         lost = (rate == 0) & ~paths.converged & (distance(paths.x) > _ASTRAY) & (paths.so_far < 0)
@@ -117,7 +150,7 @@ def follow(
 
     def unfinished(loop: _Loop) -> Flag:
         within = (loop.steps < most_steps) & (loop.steps_astray < _STEPS_ASTRAY)
-        return loop.going & within & (loop.steps_to_settle < _STEPS_TO_SETTLE)
+        return loop.going & within & (loop.steps_to_settle < to_settle)
 
     first = _Loop(
         jax.vmap(Path.at, (0, None))(starts, time_scale / 16),
@@ -141,10 +174,12 @@ def follow(
         outcomes=outcomes,
         settled=paths.settled & finite,
         ends=paths.x,
-        states=loop.states,
+        states=jnp.where((times <= reached)[:, None, None], loop.states, paths.x[None]),
         weights=loop.live * (jnp.asarray(jnp.gradient(times)) * jnp.exp(-rate * times))[:, None],
         earned=loop.earned,
         blur=paths.blur,
+        ended=paths.ended,
+        margins=paths.margin,
     )
 
 
@@ -160,7 +195,7 @@ def _endless(so_far: Array) -> Array:
 
 
 def _segment(
-    plant: Plant,
+    edges: Edges,
     begin: Scalar,
     end: Scalar,
     precision: Precision,
@@ -170,9 +205,10 @@ def _segment(
     budget: Count,
 ) -> tuple[Path, Count]:
     """The path after one more segment, and the steps that it took."""
-    pace = Pace(path.step, jnp.array(False), jnp.array(False), jnp.array(0))
+    plant, margin = edges.plant, jnp.minimum(path.margin, edges.margins(path.x).min())
+    pace = Pace(path.step, jnp.array(False), jnp.array(False), jnp.array(0), margin)
     start = Reached(begin, path.x, path.so_far, path.absolute, pace)
-    last, outcome = cross(plant, policy, start, end, precision, budget, stiff)
+    last, outcome = cross(edges, policy, start, end, precision, budget, stiff)
     runaway = (plant.states.distance(last.x) > FAR) & ~path.converged
     outcome = jnp.where(runaway, _endless(last.earned), outcome)
     moved = path._replace(
@@ -182,6 +218,8 @@ def _segment(
         step=last.pace.step,
         outcome=jnp.where(budget > 0, outcome, path.outcome),
         forced=last.pace.forced,
+        margin=last.pace.margin,
     )
     judged = weighed(plant, policy, path, moved, begin, end, precision)
-    return jax.tree.map(functools.partial(jnp.where, last.t >= end), judged, moved), last.pace.steps
+    moved = jax.tree.map(functools.partial(jnp.where, last.t >= end), judged, moved)
+    return with_end(plant, moved, last.t), last.pace.steps

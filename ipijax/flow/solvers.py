@@ -13,7 +13,10 @@ import optimistix as optx
 from jaxtyping import PyTree
 
 from ipijax.tracing.linalg import inverse, times
-from ipijax.tracing.types import Array, Scalar
+from ipijax.tracing.types import (
+    Array,
+    Scalar,
+)
 
 Field = Callable[[Scalar, Array], Array]
 Integrator = str | diffrax.AbstractSolver
@@ -53,7 +56,7 @@ class RK4(_Stateless):
 
     def advance(self, field: Field, t: Scalar, y: Array, h: Scalar) -> tuple[Array, None, Array]:
         # A loop over the stages compiles the vector field once.
-        def stage(sums: tuple[Array, Array], shares: Array) -> tuple[tuple[Array, Array], Array]:
+        def stage(sums: PyTree, shares: Array) -> tuple[PyTree, Array]:
             slope = field(t + shares[0] * h, y + shares[0] * h * sums[0])
             return (slope, sums[1] + shares[1] * slope), slope
 
@@ -87,7 +90,9 @@ NAMED: dict[str, diffrax.AbstractSolver] = {"rk4": RK4(), "rodas3": Rodas3()}
 
 
 def is_implicit(integrator: Integrator | None) -> bool:
-    return integrator == "rodas3" or isinstance(integrator, diffrax.AbstractImplicitSolver)
+    if isinstance(integrator, str):
+        return integrator == "rodas3"
+    return isinstance(integrator, diffrax.AbstractImplicitSolver)
 
 
 def march(

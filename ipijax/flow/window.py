@@ -6,10 +6,16 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from ipijax.flow.solvers import Integrator, is_implicit, march
 from ipijax.problem.plant import Plant
+from ipijax.tracing.types import (
+    Action,
+    Array,
+    Policy,
+    Scalar,
+    State,
+)
 
 
 class Window(NamedTuple):
@@ -23,15 +29,15 @@ class Window(NamedTuple):
     """
 
     t: Array
-    x: Array
-    u: Array
+    x: State
+    u: Action
     quadrature: Array
 
-    def integral(self, rate: Array) -> Array:
+    def integral(self, rate: Scalar) -> Array:
         """The weights of I(Z) = ∫ exp(−rate·t) Z dt."""
         return self.quadrature * jnp.exp(-rate * self.t)
 
-    def difference(self, rate: Array) -> Array:
+    def difference(self, rate: Scalar) -> Array:
         """The weights of D(v) = v(X₀) − exp(−rate·Δt) v(X_Δt)."""
         first, last = np.eye(len(self.t))[[0, -1]]
         return first - last * jnp.exp(-rate * self.t[-1])
@@ -50,11 +56,11 @@ class Stepping(NamedTuple):
 
 
 def simulate(
-    plant: Plant, act: Callable[[Array, Array], Array], x: Array, duration: Array, how: Stepping
+    plant: Plant, act: Callable[[Array, Array], Array], x: State, duration: Scalar, how: Stepping
 ) -> Window:
     """The window from x under the actions ``act(t, x)``."""
 
-    def action(t: Array, x: Array) -> Array:
+    def action(t: Array, x: State) -> Array:
         return plant.limit(act(t, x))
 
     states = march(
@@ -69,7 +75,7 @@ def simulate(
 
 
 def simulate_held(
-    plant: Plant, policy: Callable[[Array], Array], x: Array, duration: Array, how: Stepping
+    plant: Plant, policy: Policy, x: State, duration: Scalar, how: Stepping
 ) -> Window:
     """As `simulate`, asking a costly policy once in each step and not five times.
 

@@ -1,16 +1,17 @@
 """What a fitter is, and what it is given."""
 
 import abc
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
-from jax import Array
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 
 from ipijax.critics import Critic
 from ipijax.critics.rows import Rows
 from ipijax.tracing.types import (
+    Array,
     Count,
     Flag,
     Matrix,
@@ -46,12 +47,14 @@ class Expanded(NamedTuple):
     """A linear loop, ż = motion·z with the reward z'·reward·z, and a time in which it changes.
 
     z is 1 followed by the state's offset from the origin, in half-widths of the critic's domain.
+    With a horizon there is one of each for every interval, from the last, and z'·paid·z at the end.
     """
 
     origin: State
-    time_scale: Scalar
-    motion: Matrix
-    reward: Matrix
+    time: Array
+    motion: Array
+    reward: Array
+    paid: Matrix | None
 
 
 class Equations(NamedTuple):
@@ -65,6 +68,7 @@ class Equations(NamedTuple):
         action_degrees: For each output, the degree in the action of what it multiplies.
         mesh: Devices to divide the rows among.
         guidance: What the source tells besides its rows: a `Guidance` or an `Expanded`.
+        margins: The constraints as a function of the state, if there are any.
     """
 
     bellman: Rows
@@ -73,6 +77,7 @@ class Equations(NamedTuple):
     action_degrees: tuple[int, ...]
     mesh: Mesh | None = None
     guidance: PyTree = None
+    margins: Callable[[State], Array] | None = None
 
 
 class Convergence(NamedTuple):
@@ -117,6 +122,8 @@ class Fitter(eqx.Module):
     switching: ClassVar[bool] = False
     #: Whether the answer to a like problem is a good start.
     resumes: ClassVar[bool] = True
+    #: How many times the usual cost of nearing a constraint it is to be given.
+    firmness: ClassVar[float] = 1.0
 
     @abc.abstractmethod
     def memory(self, basis: Any, unknowns: int) -> float:

@@ -3,11 +3,10 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import equinox as eqx
 import jax.numpy as jnp
-from jax import Array
 
 from ipijax.critics import Critic
 from ipijax.critics.improvement.maximiser import Maximiser
@@ -20,7 +19,11 @@ from ipijax.interfaces.settings import Settings
 from ipijax.problem.box import Box
 from ipijax.problem.plant import Plant
 from ipijax.tracing.types import (
+    Action,
+    Array,
+    Parameters,
     Policy,
+    State,
 )
 
 
@@ -69,11 +72,11 @@ class Method(Settings):
         """Further conditions on the critic."""
         return ()
 
-    def readout(self, u: Array, reference: Array) -> Array:
+    def readout(self, u: Action, reference: Array) -> Array:
         """Weights on the critic's outputs: v(x) at u = reference = π(x), plus what u changes."""
         return jnp.ones(1)
 
-    def improve(self, critic: Any, plant: Plant, actor: Any = None) -> Weights:
+    def improve(self, critic: Parameters, plant: Plant, actor: Parameters = None) -> Weights:
         """The weights of the next policy. ``actor`` is the best that is known so far, if any."""
         return Weights(critic, actor)
 
@@ -89,11 +92,11 @@ class Method(Settings):
             return Tabled(self.basis, weights.actor, plant.actions)
         return Greedy(self.basis, weights.critic, plant, self.maximiser(plant))
 
-    def value(self, critic: Any, policy: Policy) -> Callable[[Array], Array]:
+    def value(self, critic: Parameters, policy: Policy) -> Callable[[Array], Array]:
         """The value function of the policy that the critic was fitted for."""
         return Outputs(self.basis, critic, jnp.ones(()), 0)
 
-    def extras(self, critic: Any) -> dict[str, Callable[..., Array]]:
+    def extras(self, critic: Parameters) -> dict[str, Callable[..., Array]]:
         """The method's own functions, by the name under which an evaluation offers them."""
         return {}
 
@@ -124,10 +127,10 @@ class Outputs(eqx.Module):
     """One output of a critic, or with ``index=None`` all but the first, times a scale."""
 
     basis: Critic
-    critic: Any
+    critic: Parameters
     scale: Array
     index: int | None = eqx.field(static=True)
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: State) -> Array:
         outputs = self.basis.apply(self.critic, x)
         return self.scale * (outputs[1:] if self.index is None else outputs[self.index])

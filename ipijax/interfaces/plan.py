@@ -1,19 +1,21 @@
 """The choices that the solver makes for a method on a problem."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import numpy as np
-from jax import Array
 
 from ipijax.interfaces.fitter import Fitter
 from ipijax.interfaces.source import Source
+from ipijax.problem.barrier import Barrier
 from ipijax.problem.box import Box
 from ipijax.problem.goal import Goal, Units
 from ipijax.problem.modes import Modes
 from ipijax.tracing.arrays import Points
 from ipijax.tracing.types import (
+    Array,
     Count,
+    Parameters,
     Scalar,
 )
 
@@ -21,14 +23,14 @@ from ipijax.tracing.types import (
 class Weights(NamedTuple):
     """The critic's weights, and the actor's if there is one."""
 
-    critic: Any
-    actor: Any
+    critic: Parameters
+    actor: Parameters
 
 
 class Horizon(eqx.Module):
     """A length of time, and the steps in which to simulate it."""
 
-    duration: Any
+    duration: Scalar
     steps: int = eqx.field(static=True)
 
 
@@ -52,6 +54,9 @@ class Plan(eqx.Module):
         slow_time: The time of the slowest motion.
         two_speed: Whether that is so much longer than the fastest that rivals step implicitly.
         horizon: If set, the value looks ahead along the closed loop as far as this says.
+        watch: With constraints, how far `feasible` follows it.
+        barrier: The cost that keeps policies clear of the constraints.
+        conditions: Those of the problem that it was planned for.
         stand_in: The name of the controller that earned more than the fit, and took its place.
         handover: If set, the distance from the goal within which LQR acts, in half-widths.
         chosen: The names of the method's settings that the solver filled in.
@@ -72,13 +77,16 @@ class Plan(eqx.Module):
     start: Weights | None = eqx.field(default=None, repr=False)
     continuation: Scalar = eqx.field(default_factory=lambda: np.zeros(()))
     decay: Scalar = eqx.field(default_factory=lambda: np.array(0.5))
-    slow_time: Any = None
+    slow_time: Scalar = eqx.field(default=None)
     two_speed: bool = eqx.field(static=True, default=False)
     horizon: Horizon | None = None
+    watch: Horizon | None = None
+    barrier: Barrier = eqx.field(default_factory=Barrier, repr=False)
+    conditions: tuple[str, ...] = eqx.field(static=True, default=())
     stand_in: str | None = eqx.field(static=True, default=None)
-    handover: Any = None
+    handover: Scalar | None = None
     chosen: tuple[str, ...] = eqx.field(static=True, default=())
-    stride: Any = None
+    stride: Scalar | None = None
     modes: Modes = eqx.field(default_factory=Modes, repr=False)
 
     def describe(self, window: Array) -> str:

@@ -7,6 +7,8 @@ from typing import Any, Self
 import diffrax
 import equinox as eqx
 import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import PyTree
 
 from ipijax.critics import Critic
 from ipijax.flow.solvers import NAMED, Integrator
@@ -14,9 +16,12 @@ from ipijax.flow.window import Stepping
 from ipijax.interfaces.plan import Plan
 from ipijax.tracing.checks import as_count, as_counts, optional_floats, require_positive
 from ipijax.tracing.devices import automatic
+from ipijax.tracing.types import (
+    Scalar,
+)
 
 
-def optional(convert: Callable[..., Any], *details: Any) -> Callable[[Any], Any]:
+def optional(convert: Callable[..., PyTree], *details: Any) -> Callable[[Any], Any]:
     """A converter for a setting that may be left out."""
     return lambda value: None if value is None else convert(value, *details)
 
@@ -34,22 +39,24 @@ class Settings(eqx.Module):
         integrator: ``"rk4"``, ``"rodas3"`` for stiff plants, or any diffrax solver.
         quadrature: ``"simpson"`` over all steps, or ``"trapezoid"`` over the window's two ends.
         time_scale: The time in which the plant's state changes markedly.
-        recipe: Follow the settings as they are: widen no domain, search for no admissible start, and
-            hold the error to no tolerance unless one is given.
+        recipe: Follow the settings as they are: widen no domain, search for no admissible start,
+            and hold the error to no tolerance unless one is given.
         mesh: Devices to divide the windows among; `ipijax.solve` sets it from its own argument.
         plan: The solver's remaining choices, filled in on ``solution.method``.
     """
 
     basis: Any = None
-    window: Any = eqx.field(default=None, converter=optional_floats)
-    samples: Any = eqx.field(static=True, default=None, converter=optional(as_counts, "samples"))
-    ridge: Any = eqx.field(static=True, default=None, converter=optional(float))
-    steps: Any = eqx.field(static=True, default=None, converter=optional(as_count, "steps"))
-    integrator: Integrator | None = eqx.field(static=True, default=None)
+    window: Scalar = eqx.field(default=None, converter=optional_floats)
+    samples: int | tuple[int, ...] | None = eqx.field(
+        static=True, default=None, converter=optional(as_counts, "samples")
+    )
+    ridge: float | None = eqx.field(static=True, default=None, converter=optional(float))
+    steps: int = eqx.field(static=True, default=None, converter=optional(as_count, "steps"))
+    integrator: Integrator = eqx.field(static=True, default=None)
     quadrature: str = eqx.field(static=True, default="simpson")
-    time_scale: Any = eqx.field(default=None, converter=optional_floats)
+    time_scale: Scalar = eqx.field(default=None, converter=optional_floats)
     recipe: bool = eqx.field(static=True, default=False)
-    mesh: Any = eqx.field(static=True, default=None, converter=automatic, repr=False)
+    mesh: Mesh | None = eqx.field(static=True, default=None, converter=automatic, repr=False)
     plan: Plan = eqx.field(default=None)
 
     def __check_init__(self) -> None:

@@ -1,11 +1,9 @@
 """What a source of windows is."""
 
 import abc
-from collections.abc import Callable
-from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import equinox as eqx
-from jax import Array
 from jaxtyping import PyTree
 
 from ipijax.critics import Critic
@@ -13,6 +11,9 @@ from ipijax.critics.rows import Rows
 from ipijax.problem.plant import Plant
 from ipijax.tracing.types import (
     Action,
+    Array,
+    Count,
+    Parameters,
     Policy,
     States,
 )
@@ -28,9 +29,9 @@ class Request(NamedTuple):
         frozen: Whether the policy must be evaluated as it is.
     """
 
-    policy: Callable[[Array], Array]
-    critic: Any
-    rounds: Array
+    policy: Policy
+    critic: Parameters
+    rounds: Count
     frozen: Array
 
 
@@ -69,6 +70,6 @@ class Source(eqx.Module, Generic[_M]):
     def supply(self, plant: Plant, method: _M, prepared: PyTree, request: Request) -> Supply:
         """One round's equations."""
 
-    def blank_actions(self, basis: Critic, actions: int) -> Any:
+    def blank_actions(self, basis: Critic, actions: int) -> PyTree:
         """Zeros in the shape of `Supply.actions`."""
         return None

@@ -10,7 +10,6 @@ from typing import Any, cast
 
 import jax
 import numpy as np
-from jax import Array
 
 from ipijax.critics import Basis
 from ipijax.interfaces.method import Method
@@ -22,6 +21,9 @@ from ipijax.problem.plant import Plant
 from ipijax.tracing.arrays import scatter
 from ipijax.tracing.compiler import compiled_with
 from ipijax.tracing.linalg import ridged_solve
+from ipijax.tracing.types import (
+    Array,
+)
 
 _MOST_TERMS = 32
 _solved = compiled_with(light=True)(ridged_solve)
@@ -105,10 +107,10 @@ def action_terms(x: np.ndarray, u: np.ndarray, box: Box, action_range: Box) -> l
 
 
 @compiled_with(light=True)
-def _features(basis: Basis, points: Any) -> Array:
+def _features(basis: Basis, points: Array) -> Array:
     return jax.vmap(basis.features)(points)
 
 
 @compiled_with(light=True)
-def _rewards(plant: Plant, states: Any, actions: Any) -> Array:
+def _rewards(plant: Plant, states: Array, actions: Any) -> Array:
     return jax.vmap(jax.vmap(plant.reward, (None, 0)), (0, None))(states, actions)

@@ -6,20 +6,23 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from ipijax.critics.rows import Rows
 from ipijax.flow.window import Window
 from ipijax.interfaces.method import Method
 from ipijax.logs.actions import action_terms
-from ipijax.logs.planning import Setup
+from ipijax.logs.planning import Setup, plan_of
 from ipijax.logs.scales import powers, thinned
 from ipijax.problem.plant import Plant
 from ipijax.sources.followed import off_policy_rows
 from ipijax.tracing.arrays import chunked_map, scatter
 from ipijax.tracing.compiler import compiled, compiled_with
 from ipijax.tracing.types import (
+    Action,
+    Array,
+    Parameters,
     Policy,
+    State,
 )
 
 _POINTS = 256
@@ -67,14 +70,14 @@ class Probes(NamedTuple):
 
 
 def measure(
-    plant: Plant, setup: Setup, policy: Policy, critic: Any, improving: bool
+    plant: Plant, setup: Setup, policy: Policy, critic: Parameters, improving: bool
 ) -> tuple[Residuals, Probes]:
     """Refit the policy's critic without each block, and try it on that block."""
     method, steps = setup.method, setup.steps
-    logged = method.plan.source.windows
+    logged = plan_of(method).source.windows
     rows, earned = _rows(plant, method, policy, logged)
     replicas = _leave_out(method, rows)
-    chunks = method.plan.fitter.chunks
+    chunks = plan_of(method).fitter.chunks
     used = np.nonzero(chunks.height)
     used = tuple(axis[np.argsort(chunks.start[used], kind="stable")] for axis in used)
     held_out = np.asarray(_residuals(method, rows, replicas))[used]
@@ -192,17 +195,17 @@ def _bare(method: Method) -> Method:
 
 @compiled
 def _leave_out(method: Method, rows: Rows) -> Array:
-    return method.plan.fitter.leave_out(method.basis, rows)
+    return plan_of(method).fitter.leave_out(method.basis, rows)
 
 
 @compiled
-def _residuals(method: Method, rows: Rows, critics: Any) -> Array:
-    return method.plan.fitter.residuals(method.basis, rows, critics)
+def _residuals(method: Method, rows: Rows, critics: Array) -> Array:
+    return plan_of(method).fitter.residuals(method.basis, rows, critics)
 
 
 @compiled_with("improving")
 def _answers(
-    plant: Plant, method: Method, policy: Policy, critics: Any, points: Any, improving: bool
+    plant: Plant, method: Method, policy: Policy, critics: Array, points: Array, improving: bool
 ) -> tuple[Array, Array, Array]:
     seen = plant.seen_by(method.model_free)
 
@@ -216,6 +219,6 @@ def _answers(
     return values, actions, _reward(plant, method, points[_POINTS], actions[0, _POINTS])
 
 
-def _reward(plant: Plant, method: Method, x: Array, u: Array) -> Array:
+def _reward(plant: Plant, method: Method, x: State, u: Action) -> Array:
     """Just inside the limits, at which rounding may leave a barrier undefined."""
     return plant.reward(x, u + 1e-12 * (plant.limit(method.plan.action_range.centre) - u))

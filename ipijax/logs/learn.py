@@ -7,13 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from ipijax.core.values import Confined
 from ipijax.critics.improvement.continued import Continued, mean_gain
 from ipijax.logs.delay import find_delay
 from ipijax.logs.levels import is_quadratic, levels_for
-from ipijax.logs.planning import LoggedPlan
+from ipijax.logs.planning import LoggedPlan, plan_of
 from ipijax.logs.search import LogSearch
 from ipijax.logs.sliding import padded_length
 from ipijax.logs.steps import Steps, near, read_steps
@@ -21,7 +20,7 @@ from ipijax.logs.target import find_target
 from ipijax.logs.verdict import with_delay
 from ipijax.methods import IAPI, ICPI, IEPI, Method
 from ipijax.problem.box import Box
-from ipijax.problem.episode import Episode
+from ipijax.problem.episode import Episode, Logs
 from ipijax.problem.plant import Plant
 from ipijax.problem.problem import Problem
 from ipijax.search.attempt import Attempt, region_of
@@ -29,12 +28,16 @@ from ipijax.tracing.arrays import chunked_map, numbers
 from ipijax.tracing.checks import is_transformed
 from ipijax.tracing.compiler import compiled
 from ipijax.tracing.types import (
+    Action,
+    Array,
     Policy,
+    Scalar,
+    State,
 )
 from ipijax.verdict.result import MESSAGES, Code
 
 
-def sized(problem: Problem, data: Any) -> Problem:
+def sized(problem: Problem, data: Logs) -> Problem:
     """The problem with as many actions as the logs have, if nothing in it gives their number."""
     first = next(iter(data), None) if isinstance(data, list | tuple) else data
     if not isinstance(problem, Problem) or not isinstance(first, Episode):
@@ -56,11 +59,11 @@ def learn(
     plant: Plant,
     method: Method,
     policy: Policy,
-    data: Any,
-    tolerance: Any,
+    data: Logs,
+    tolerance: Scalar,
     budget: float,
     rounds: int | None,
-    report: Callable[[], Any],
+    report: Callable[[], bool],
 ) -> Attempt:
     """Make ``rounds`` plain rounds on the logs: ``None`` to converge, 0 to evaluate the policy."""
     _refuse(plant, method, (policy, tolerance))
@@ -94,7 +97,7 @@ def _fit(search: LogSearch, method: Method, budget: float, rounds: int | None) -
         if not rounds or method.basis is not None:
             return search.best(method, levels, rounds)
         method = search.best(method, levels, None).method
-    level = method.plan.level(method)
+    level = plan_of(method).level(method)
     return search.attempt(method, level._replace(rests=level.rests and rounds != 0), rounds)
 
 
@@ -137,5 +140,5 @@ def _rewarded(plant: Plant, steps: Steps) -> Steps:
 
 
 @compiled
-def _finite(plant: Plant, x: Any, u: Any) -> Array:
+def _finite(plant: Plant, x: State, u: Action) -> Array:
     return jnp.isfinite(chunked_map(jax.vmap(plant.reward), x, u)).all(axis=1)

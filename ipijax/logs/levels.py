@@ -4,10 +4,12 @@ import math
 from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
 
 from ipijax.critics import Basis, Gaussians, Polynomials
 from ipijax.problem.box import Box
+from ipijax.tracing.types import (
+    Array,
+)
 
 _MOST_WEIGHTS = 700
 _MOST_BUMPS = 400

@@ -1,12 +1,12 @@
 """Filling in a method's settings for one basis on one set of logs."""
 
 import dataclasses
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from ipijax.core.rounds import first_continuation
 from ipijax.critics import Basis
@@ -29,6 +29,12 @@ from ipijax.search.memory import require_memory
 from ipijax.sources.followed import Logged
 from ipijax.tracing.arrays import Points, scatter
 from ipijax.tracing.compiler import compiled
+from ipijax.tracing.types import (
+    Array,
+    Count,
+    Flag,
+    Scalar,
+)
 
 _LOCAL_RIDGE = 1e-3
 
@@ -43,12 +49,14 @@ class LoggedPlan(Plan):
         steps: The number of steps used.
     """
 
-    everywhere: Any = False
-    affine: Any = True
-    rests: Any = False
-    eased: Any = True
-    longest: Any = None
-    steps: Any = None
+    source: Logged
+    fitter: Instruments
+    everywhere: Flag = eqx.field(kw_only=True)
+    affine: Flag = eqx.field(kw_only=True)
+    rests: Flag = eqx.field(kw_only=True)
+    eased: Flag = eqx.field(kw_only=True)
+    longest: Scalar = eqx.field(default=None)
+    steps: Count = eqx.field(kw_only=True)
 
     def level(self, method: Method) -> Level:
         """The choices that gave this plan."""
@@ -56,11 +64,15 @@ class LoggedPlan(Plan):
         return Level(method.basis, everywhere, affine, 1.0, rests, bool(self.eased))
 
     def describe(self, window: Array) -> str:
-        count = np.count_nonzero(cast(Instruments, self.fitter).chunks.height)
+        count = np.count_nonzero(self.fitter.chunks.height)
         return (
             f"{count:,} of length {float(window):.3g} sliding over {int(self.steps):,} logged "
             "steps, fitted by instrumental variables"
         )
+
+
+def plan_of(method: Method) -> LoggedPlan:
+    return cast(LoggedPlan, method.plan)
 
 
 class Setup(NamedTuple):
@@ -104,7 +116,7 @@ def planned_for_logs(
     anchors = steps.x[np.resize(thinned(len(steps.dt), count), count), 0]
     goal = target.goal
     plan = LoggedPlan(
-        source=Logged(one_step_windows(steps)),
+        source=Logged(logged := one_step_windows(steps)),
         chosen=chosen,
         domain=domain,
         action_range=action_range,
@@ -113,7 +125,7 @@ def planned_for_logs(
         units=Units(method.time_scale, target.units.action, target.units.reward),
         goal=goal,
         fitter=None,  # type: ignore[arg-type]
-        continuation=np.array(first_continuation(scale) * level.continuation),
+        continuation=np.array(first_continuation(method.time_scale) * level.continuation),
         rounds=np.array(60),
         everywhere=np.array(level.everywhere),
         affine=np.array(level.affine),
@@ -134,17 +146,14 @@ def planned_for_logs(
     sliding, padded = slide(steps, float(method.window)), padded_length(len(steps.dt))
     sliding = sliding._replace(height=trust * balance * sliding.height)
     chunks, blocks, rows = sliding.chunks(basis.count, padded)
-    logged = plan.source.windows  # type: ignore[attr-defined]
     readouts = np.asarray(_readouts(method, logged))
     fitter = Instruments(
         chunks=chunks,
         blocks=blocks,
         clock=np.pad(sliding.clock, (0, padded - len(steps.dt)), constant_values=-1.0),
         readouts=readouts,
-        whitener=None,
         known=known,
         constant=constant,
-        pins=None,
         idle=idle,
         ridge=np.array(ridge),
         damping=np.array(0.5 * local),

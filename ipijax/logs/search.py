@@ -3,14 +3,14 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
 from ipijax.interfaces.method import Method
 from ipijax.logs.evidence import Probes, Residuals, evenness, measure
 from ipijax.logs.levels import Level, is_quadratic
-from ipijax.logs.planning import Setup, planned_for_logs
+from ipijax.logs.planning import Setup, plan_of, planned_for_logs
 from ipijax.logs.scales import Scales
 from ipijax.logs.steps import Steps
 from ipijax.logs.target import Target
@@ -79,7 +79,7 @@ class LogSearch:
     near: Steps
     target: Target
     tolerance: float
-    report: Callable[[], Any]
+    report: Callable[[], bool]
 
     @functools.cached_property
     def scales(self) -> Scales:
@@ -137,7 +137,7 @@ class LogSearch:
         return attempt
 
     def _started(self, method: Method, level: Level, rounds: int | None) -> Attempt:
-        """Start with continuation; if that leads to no admissible policy, rely on the initial one."""
+        """Start with continuation; if that gives no admissible policy, rely on the initial one."""
         eased = self.attempt(method, level, rounds)
         if rounds is not None or _code(eased) not in _ASTRAY:
             return eased
@@ -182,14 +182,17 @@ class LogSearch:
                 break
             if verdict.code == Code.UNCOVERED or _is_distant(best):
                 break
-            if best.method.window >= best.method.plan.longest:
+            if best.method.window >= plan_of(best.method).longest:
                 break
             longer = self._pinned(method, level._replace(window_factor=factor), rounds)
             # Short windows are biased under feedback, which shows in the misfit.
             margin = _LENIENT if _verdict(longer).misfit < verdict.misfit else _BETTER
             if _improves(longer, best, margin):
                 best, chosen = longer, factor
-            elif verdict.code == Code.SUCCESS or longer.method.window >= longer.method.plan.longest:
+            elif (
+                verdict.code == Code.SUCCESS
+                or longer.method.window >= plan_of(longer.method).longest
+            ):
                 break
         return best, chosen
 
@@ -208,12 +211,12 @@ class LogSearch:
     def _run(self, setup: Setup, rounds: int | None) -> tuple[Attempt, Residuals, Probes]:
         plant, method, initial = self.plant, setup.method, self.policy
         if rounds is not None:
-            whole_steps = dataclasses.replace(method.plan.fitter, damping=np.zeros(()))
+            whole_steps = dataclasses.replace(plan_of(method).fitter, damping=np.zeros(()))
             method = method.with_plan(fitter=whole_steps)
         judge = HeldOut(setup._replace(method=method), self.target)
         task = Task(plant, initial, np.array(self.tolerance), rounds, self.report, judge=judge)
         found = attempted(task, method, initial)
-        return found, *found.held_out
+        return found, found.held_out[0], found.held_out[1]
 
 
 def _verdict(attempt: Attempt) -> LogVerdict:

@@ -1,13 +1,13 @@
 """From episodes to the steps that may be integrated over."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage
 
 from ipijax.problem.box import Box
-from ipijax.problem.episode import Episode
+from ipijax.problem.episode import Episode, Logs
 
 _NEIGHBOURS = 21
 # A change this many times those around it is a reset, a glitch or a wrap, and not motion.
@@ -56,7 +56,7 @@ def wrapped(offset: np.ndarray, box: Box) -> np.ndarray:
     return offset - np.array(box.periodic) * width * np.round(offset / width)
 
 
-def read_steps(data: Any, states: Box, actions: int) -> Steps:
+def read_steps(data: Logs, states: Box, actions: int) -> Steps:
     """Check the episodes, and keep each step that crosses no gap, missing value or jump."""
     episodes = _episodes(data, states.size, actions)
     parts = [_pairs(episode, states) for episode in episodes if len(episode.t) > 1]
@@ -70,7 +70,9 @@ def read_steps(data: Any, states: Box, actions: int) -> Steps:
     steps = Steps(dt, x, u, run).select(keep)
     steps = steps.select(~_jumps(steps, states))
     if any(states.periodic):
-        steps = steps._replace(x=states.centre + wrapped(steps.x - states.centre, states))
+        steps = steps._replace(
+            x=np.asarray(states.centre) + wrapped(steps.x - states.centre, states)
+        )
     return steps
 
 
@@ -89,7 +91,7 @@ def near(steps: Steps, box: Box) -> Steps:
     return kept if len(kept.dt) else steps
 
 
-def _episodes(data: Any, n: int, m: int) -> list[Episode]:
+def _episodes(data: Logs, n: int, m: int) -> list[Episode]:
     episodes = [data] if isinstance(data, Episode) or not isinstance(data, Iterable) else list(data)
     if not episodes:
         raise ValueError("data is empty: it needs at least one Episode.")

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from ipijax.logs.actions import logged_range
 from ipijax.logs.scales import time_scales
@@ -16,6 +15,10 @@ from ipijax.problem.goal import Goal, Units, find_goal
 from ipijax.problem.plant import Plant
 from ipijax.tracing.arrays import scatter
 from ipijax.tracing.compiler import compiled_with
+from ipijax.tracing.types import (
+    Action,
+    Array,
+)
 
 
 class Target(NamedTuple):
@@ -56,7 +59,7 @@ def find_target(plant: Plant, steps: Steps) -> Target:
 
 
 @compiled_with(light=True)
-def _climb(plant: Plant, states: Any, action: Any, reach: Any) -> Any:
+def _climb(plant: Plant, states: Array, action: Action, reach: Array) -> Any:
     n, rewards = states.shape[1], jax.vmap(plant.reward, (0, None))(states, action)
     size = jnp.std(rewards)
     units = Units(jnp.ones(()), reach, jnp.where(size > 0, size, 1.0))

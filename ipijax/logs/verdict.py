@@ -1,7 +1,6 @@
 """The verdict on an answer from logs. It uses no model, and simulates nothing."""
 
 import dataclasses
-from typing import Any
 
 import equinox as eqx
 import numpy as np
@@ -11,22 +10,33 @@ from ipijax.logs.delay import Delay
 from ipijax.logs.evidence import Probes, Residuals, deviation
 from ipijax.logs.excitation import coverage, reach
 from ipijax.logs.levels import is_quadratic
-from ipijax.logs.planning import Setup
+from ipijax.logs.planning import Setup, plan_of
 from ipijax.logs.target import Target
 from ipijax.problem.box import Box
 from ipijax.problem.plant import Plant
 from ipijax.tracing.arrays import numbers
+from ipijax.tracing.types import (
+    Flag,
+    Scalar,
+)
 from ipijax.verdict.result import Code, Verdict
 
 # Below this share of the reward, a residual is quadrature error and no richer basis helps.
 _NEGLIGIBLE = 1e-3
+# With more of the reward unexplained, the fit says more about its errors than about the plant.
 _MOST_MISFIT = 0.4
+# A gain with this standard error is within LQR's gain margin of a half by over two deviations.
 _MOST_UNCERTAINTY = 0.2
+# Under pure feedback, noise and the plant's curvature leave about this share of the action free.
 _LEAST_FREE = 0.05
 # A local basis must see several actions at each place.
 _VISITS = 3
-_BENT = 0.4
-_CURVED = 0.3
+# Shares of the residual's variance that terms in the action, or in the state, do not explain by
+# chance.
+_BENT, _CURVED = 0.4, 0.3
+# The shares of the box that a local basis and a polynomial need visited. Any fit needs the logs to
+# span the first share of each axis if it is exact, and the second if not.
+_LOCAL_COVER, _SMOOTH_COVER, _EXACT_REACH, _REACH = 0.9, 0.5, 0.05, 0.3
 # As a share of the time scale. The gain is off by up to about as much.
 _MOST_DELAY = 0.05
 
@@ -46,15 +56,15 @@ class LogVerdict(Verdict):
         delay: How much later than logged the actions act, if that is clear, and otherwise zero.
     """
 
-    misfit: Any
-    exact: Any
-    bent: Any
-    distant: Any
-    curve: Any
-    excitation: Any
-    coverage: Any
-    uncertainty: Any
-    delay: Any = eqx.field(default_factory=lambda: np.zeros(()))
+    misfit: Scalar
+    exact: Flag
+    bent: Flag
+    distant: Flag
+    curve: Scalar
+    excitation: Scalar
+    coverage: Scalar
+    uncertainty: Scalar
+    delay: Scalar = eqx.field(default_factory=lambda: np.zeros(()))
 
     def lines(self, domain: Box) -> list[tuple[str, str]]:
         beyond = "none of it" if self.exact else f"{float(self.misfit):.2g}"
@@ -106,13 +116,15 @@ def judge(
     uncertainty = doubt * _uncertainty(probes.actions, method.plan.action_range)
     covered = coverage(setup.steps, plant.states, _VISITS if basis.local else 1)
     if basis.local:
-        uncovered = covered < 0.9
+        uncovered = covered < _LOCAL_COVER
     else:
-        uncovered = reach(setup.steps, plant.states) < (0.05 if exact else 0.3)
-        uncovered |= covered < 0.5 and not exact and not is_quadratic(basis)
+        uncovered = reach(setup.steps, plant.states) < (_EXACT_REACH if exact else _REACH)
+        uncovered |= covered < _SMOOTH_COVER and not exact and not is_quadratic(basis)
     copied = method.model_free and moved.free < _LEAST_FREE and (basis.local or not exact)
     # Steps far from the box say nothing about it unless the basis fits them too.
-    distant = method.plan.everywhere and not exact and misfit > 0.02 and residuals.curve > _CURVED
+    distant = (
+        plan_of(method).everywhere and not exact and misfit > 0.02 and residuals.curve > _CURVED
+    )
 
     faults = [
         (not moved.states, Code.TOO_LITTLE_DATA),

@@ -8,7 +8,6 @@ import equinox as eqx
 import jax
 import numpy as np
 import optax
-from jax import Array
 
 from ipijax.critics import Basis, Critic, Polynomials
 from ipijax.critics.improvement.actor import Actor, train
@@ -22,7 +21,11 @@ from ipijax.tracing.arrays import scatter
 from ipijax.tracing.checks import as_count, as_counts
 from ipijax.tracing.compiler import total
 from ipijax.tracing.types import (
+    Action,
+    Array,
+    Parameters,
     Policy,
+    State,
 )
 
 _ADAM = optax.adam(3e-3)
@@ -92,7 +95,7 @@ class ActionDependent(OffPolicy):
         actor = None if self.optimizer is None else self._actor_basis.init(plant.actions.size)
         return super().blank(plant)._replace(actor=actor)
 
-    def improve(self, critic: Any, plant: Plant, actor: Any = None) -> Weights:
+    def improve(self, critic: Parameters, plant: Plant, actor: Parameters = None) -> Weights:
         if self.optimizer is None:
             return Weights(critic, None)
         anchors = self.plan.anchors or self.plan.starts
@@ -123,9 +126,9 @@ class OverActions(eqx.Module):
 
     basis: Critic
     action_basis: Basis
-    critic: Any
+    critic: Parameters
     scale: Array
 
-    def __call__(self, x: Array, u: Array) -> Array:
+    def __call__(self, x: State, u: Action) -> Array:
         outputs = self.basis.apply(self.critic, x)[-self.action_basis.count :]
         return self.scale * total(outputs * self.action_basis.features(u))

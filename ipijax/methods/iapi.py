@@ -1,11 +1,9 @@
 """Integral advantage policy iteration: algorithm 2."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 
 from ipijax.critics.rows import Rows
 from ipijax.flow.window import Window
@@ -14,6 +12,9 @@ from ipijax.problem.plant import Plant
 from ipijax.tracing.arrays import chunked_map
 from ipijax.tracing.compiler import total
 from ipijax.tracing.types import (
+    Action,
+    Array,
+    Parameters,
     Policy,
 )
 
@@ -46,10 +47,10 @@ class IAPI(ActionDependent):
         )
         return (Rows(states[:, None], weights[:, None], jnp.zeros(len(states)), grid=grid),)
 
-    def readout(self, u: Array, reference: Array) -> Array:
+    def readout(self, u: Action, reference: Array) -> Array:
         return jnp.append(
             1.0, self.action_basis.features(u) - self.action_basis.features(reference)
         )
 
-    def extras(self, critic: Any) -> dict[str, Callable[..., Array]]:
+    def extras(self, critic: Parameters) -> dict[str, Callable[..., Array]]:
         return {"advantage": OverActions(self.basis, self.action_basis, critic, self.gain)}

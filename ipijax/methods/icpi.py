@@ -7,7 +7,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from ipijax.critics.improvement.policies import FromSlope
 from ipijax.critics.rows import Rows
@@ -19,6 +18,9 @@ from ipijax.problem.plant import Plant
 from ipijax.tracing.checks import is_traced, optional_floats
 from ipijax.tracing.compiler import total
 from ipijax.tracing.types import (
+    Action,
+    Array,
+    Parameters,
     Policy,
 )
 
@@ -80,7 +82,7 @@ class ICPI(OffPolicy):
         weights = jnp.column_stack([window.difference(rate), offsets])
         return Rows(window.x, weights, total(integral * jax.vmap(plant.reward)(window.x, target)))
 
-    def readout(self, u: Array, reference: Array) -> Array:
+    def readout(self, u: Action, reference: Array) -> Array:
         return jnp.append(1.0, (u - reference) / self.plan.action_range.radius)
 
     def policy(self, weights: Weights, plant: Plant) -> Policy:
@@ -88,7 +90,7 @@ class ICPI(OffPolicy):
             self.basis, weights.critic, self._scale, plant.penalty, self.maximiser(plant)
         )
 
-    def extras(self, critic: Any) -> dict[str, Callable[..., Array]]:
+    def extras(self, critic: Parameters) -> dict[str, Callable[..., Array]]:
         return {"c": Outputs(self.basis, critic, self._scale, None)}
 
     @property

@@ -2,12 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import Array
 
 from ipijax.critics.rows import Rows
 from ipijax.flow.window import Window
@@ -17,7 +16,12 @@ from ipijax.problem.plant import Plant
 from ipijax.tracing.checks import is_traced, optional_floats, require_positive
 from ipijax.tracing.compiler import total
 from ipijax.tracing.types import (
+    Action,
+    Array,
+    Parameters,
     Policy,
+    Scalar,
+    State,
 )
 
 
@@ -35,9 +39,9 @@ class IQPI(ActionDependent):
         kappa2: κ₂, of the same sign.
     """
 
-    beta: Any = eqx.field(default=None, converter=optional_floats)
-    kappa1: Any = eqx.field(default=None, converter=optional_floats)
-    kappa2: Any = eqx.field(default=None, converter=optional_floats)
+    beta: Scalar = eqx.field(default=None, converter=optional_floats)
+    kappa1: Scalar = eqx.field(default=None, converter=optional_floats)
+    kappa2: Scalar = eqx.field(default=None, converter=optional_floats)
 
     leads_with_value: ClassVar[bool] = False
 
@@ -78,13 +82,13 @@ class IQPI(ActionDependent):
         weights += self.kappa2 * integral[:, None] * taken
         return Rows(window.x, weights, total(integral * jax.vmap(plant.reward)(window.x, window.u)))
 
-    def readout(self, u: Array, reference: Array) -> Array:
+    def readout(self, u: Action, reference: Array) -> Array:
         return self.action_basis.features(u)
 
-    def value(self, critic: Any, policy: Policy) -> Callable[[Array], Array]:
+    def value(self, critic: Parameters, policy: Policy) -> Callable[[Array], Array]:
         return _OnPolicy(OverActions(self.basis, self.action_basis, critic, jnp.ones(())), policy)
 
-    def extras(self, critic: Any) -> dict[str, Callable[..., Array]]:
+    def extras(self, critic: Parameters) -> dict[str, Callable[..., Array]]:
         return {"q": OverActions(self.basis, self.action_basis, critic, self.kappa1)}
 
 
@@ -94,5 +98,5 @@ class _OnPolicy(eqx.Module):
     q: OverActions
     policy: Policy
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: State) -> Array:
         return self.q(x, self.policy(x))

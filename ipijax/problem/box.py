@@ -1,14 +1,16 @@
 """Boxes of states and of actions."""
 
-from typing import Any
-
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from ipijax.tracing.arrays import clip
 from ipijax.tracing.checks import as_floats, is_traced
+from ipijax.tracing.types import (
+    Array,
+    Numbers,
+    State,
+)
 
 
 class Box(eqx.Module):
@@ -23,12 +25,14 @@ class Box(eqx.Module):
         periodic: Whether ``high`` is the same point as ``low``: one flag, or one for each axis.
     """
 
-    low: Any
-    high: Any
+    low: Array
+    high: Array
     periodic: tuple[bool, ...] = eqx.field(static=True)
 
-    def __init__(self, low: Any, high: Any, periodic: Any = False):
-        low, high = as_floats(low, "Box's low"), as_floats(high, "Box's high")
+    def __init__(self, low: Numbers, high: Numbers, periodic: Numbers = False):
+        self._set(as_floats(low, "Box's low"), as_floats(high, "Box's high"), periodic)
+
+    def _set(self, low: Array, high: Array, periodic: Numbers) -> None:
         if max(low.ndim, high.ndim) > 1 or (low.ndim and high.ndim and low.shape != high.shape):
             raise ValueError(
                 f"A Box needs low and high of one shape (n,), not {low.shape} and {high.shape}."
@@ -59,19 +63,19 @@ class Box(eqx.Module):
         return len(self.periodic)
 
     @property
-    def centre(self) -> Any:
+    def centre(self) -> Array:
         return (self.low + self.high) / 2
 
     @property
-    def radius(self) -> Any:
+    def radius(self) -> Array:
         """Half the width of each axis."""
         return (self.high - self.low) / 2
 
-    def at(self, unit: Any) -> Any:
+    def at(self, unit: Array) -> Array:
         """The points at the given shares of the way from ``low`` to ``high``."""
         return (1 - unit) * self.low + unit * self.high
 
-    def wrap(self, x: Array) -> Array:
+    def wrap(self, x: State) -> Array:
         """Bring periodic axes into the box. Both ends stay where they are."""
         if not any(self.periodic):
             return x
@@ -79,22 +83,22 @@ class Box(eqx.Module):
         turns = jnp.round((x - self.centre) / width * (1 - 1e-12))
         return x - np.array(self.periodic, float) * turns * width
 
-    def offset(self, x: Array, origin: Array) -> Array:
+    def offset(self, x: State, origin: Array) -> Array:
         """x − origin, the short way round on periodic axes."""
         if not any(self.periodic):
             return x - origin
         width = self.high - self.low
         return x - origin - np.array(self.periodic, float) * jnp.round((x - origin) / width) * width
 
-    def nearest(self, x: Array) -> Array:
+    def nearest(self, x: State) -> Array:
         """The nearest point of the box. Periodic axes stay as they are."""
         return jnp.where(np.array(self.periodic), x, clip(x, self.low, self.high))
 
-    def distance(self, x: Array) -> Array:
+    def distance(self, x: State) -> Array:
         """How many half-widths a point is from the centre, on the axis where that is most."""
         return jnp.max(jnp.abs(self.offset(x, self.centre)) / self.radius)
 
-    def normalise(self, x: Any) -> Any:
+    def normalise(self, x: State) -> Array:
         """Coordinates in which the box is [-1, 1] on every axis."""
         return (x - self.centre) / self.radius
 

@@ -1,5 +1,6 @@
 """One recording of a plant."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,6 +44,9 @@ class Episode:
         object.__setattr__(self, "x", _columns("x", x, len(times)))
         object.__setattr__(self, "u", _columns("u", u, len(times)))
         object.__setattr__(self, "hold", bool(hold))
+
+
+Logs = Episode | Iterable[Episode]
 
 
 def first_step_back(t: Array) -> tuple[int, int] | None:

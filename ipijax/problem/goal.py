@@ -12,18 +12,21 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from ipijax.problem.plant import Plant
 from ipijax.tracing.checks import constant, is_traced
 from ipijax.tracing.compiler import compiled, compiled_with
 from ipijax.tracing.linalg import damped_solve, find_root
+from ipijax.tracing.types import (
+    Array,
+    Flag,
+)
 
 
 class Goal(NamedTuple):
     state: Array
     action: Array
-    found: Array
+    found: Flag | np.bool_
 
 
 class Units(NamedTuple):
@@ -55,7 +58,7 @@ class _Equations(eqx.Module):
         return jnp.concatenate([slope, drift])
 
 
-def find_goal(plant: Plant, guess: Goal, units: Units, wanted: Any = np.True_) -> Goal:
+def find_goal(plant: Plant, guess: Goal, units: Units, wanted: Flag | np.bool_ = np.True_) -> Goal:
     """Solve f = 0 and ∇R = 0 from a guess, which is handed back if none is found or wanted."""
     goal, inverse = _search(*constant((plant, guess, units, wanted)))
     return _following(plant, goal, constant(units), inverse) if is_traced(plant) else goal

@@ -13,8 +13,14 @@ from jaxtyping import Float
 
 from ipijax.problem.box import Box
 from ipijax.problem.plant import Plant
-from ipijax.tracing.expression import Formula
-from ipijax.tracing.types import Action, Array, Matrix, Scalar, State
+from ipijax.tracing.expression import Formula, Term
+from ipijax.tracing.types import (
+    Action,
+    Array,
+    Matrix,
+    Scalar,
+    State,
+)
 
 # A mode is left out only if, with no feedback, it dies this many times faster than LQR's loop.
 _SEPARATION = 15
@@ -32,10 +38,10 @@ class Modes(eqx.Module):
         sizes: The root of each one's cost, as a share of the first's.
     """
 
-    origin: State | None = None
-    radius: State | None = None
+    origin: State = eqx.field(default=None)
+    radius: State = eqx.field(default=None)
     basis: Float[Array, "n r"] | None = None
-    sizes: Reduced | None = None
+    sizes: Reduced = eqx.field(default=None)
 
     def along(self, half_widths: State) -> Reduced:
         """The coordinates of a change of state."""
@@ -76,13 +82,13 @@ class Modes(eqx.Module):
         return dataclasses.replace(
             plant,
             dynamics=_Projected(plant.dynamics, self, True),
-            reward=_Projected(plant.reward, self, False),
+            reward=_Projected(plant.reward, self, False),  # type: ignore[arg-type]
             states=Box(-ones, ones),
         )
 
 
 class _Projected(eqx.Module):
-    term: eqx.Module
+    term: Term
     modes: Modes
     is_motion: bool = eqx.field(static=True)
 
@@ -97,7 +103,9 @@ class _Projected(eqx.Module):
 
 def may_reduce(plant: Plant) -> bool:
     box = plant.states
-    return box.size >= _LEAST_STATES and not (any(box.periodic) or plant.linear_quadratic)
+    return box.size >= _LEAST_STATES and not (
+        any(box.periodic) or plant.linear_quadratic or plant.conditions
+    )
 
 
 def slow_modes(box: Box, goal: State, drift: Matrix, cost: Matrix, settling: Scalar) -> Modes:

@@ -1,14 +1,15 @@
 """Action penalties S(u), with the inverse σ of their gradient that equation (30) needs."""
 
-from typing import Any
-
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from ipijax.tracing.checks import as_floats, is_traced
 from ipijax.tracing.compiler import total
+from ipijax.tracing.types import (
+    Array,
+    Numbers,
+)
 
 
 class QuadraticPenalty(eqx.Module):
@@ -18,9 +19,9 @@ class QuadraticPenalty(eqx.Module):
         weight: Γ: a positive number, its diagonal, or a positive definite matrix.
     """
 
-    weight: Any
+    weight: Array
 
-    def __init__(self, weight: Any):
+    def __init__(self, weight: Numbers):
         self.weight = _weight(weight)
         self.check()
 
@@ -55,10 +56,10 @@ class SaturatingPenalty(eqx.Module):
         weight: Γ: a positive number, its diagonal, or a diagonal matrix.
     """
 
-    limit: Any
-    weight: Any
+    limit: Array
+    weight: Array
 
-    def __init__(self, limit: Any, weight: Any = 1.0):
+    def __init__(self, limit: Numbers, weight: Numbers = 1.0):
         self.limit = as_floats(limit, "The penalty's limit")
         self.weight = _weight(weight)
         if self.limit.ndim > 1:
@@ -102,7 +103,7 @@ class SaturatingPenalty(eqx.Module):
 Penalty = QuadraticPenalty | SaturatingPenalty
 
 
-def _weight(value: Any) -> Any:
+def _weight(value: Numbers) -> Array:
     weight = as_floats(value, "The penalty's weight")
     if weight.ndim > 2 or (weight.ndim == 2 and weight.shape[0] != weight.shape[1]):
         raise ValueError(

@@ -7,11 +7,16 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jaxtyping import PyTree
 
 from ipijax.problem.box import Box
 from ipijax.problem.structure import Separable, as_pytree
-from ipijax.tracing.checks import as_floats, is_traced
+from ipijax.tracing.checks import as_floats, is_traced, require_positive
+from ipijax.tracing.types import (
+    Array,
+    Numbers,
+    Scalar,
+)
 
 
 class Problem(eqx.Module):
@@ -27,15 +32,23 @@ class Problem(eqx.Module):
         actions: Hard limits on the action. Left out, they are those of a `SaturatingPenalty`, or
             else infinite.
         discount_rate: Per unit of time: −ln γ in the paper's terms. Zero is undiscounted.
-        args: Any pytree, passed to the functions. Its numbers can be differentiated and swept.
+        args: PyTree pytree, passed to the functions. Its numbers can be differentiated and swept.
+        constraints: ``constraints(x, args)``, a number or a vector that must stay at or above zero.
+        target: ``target(x, args)``. The run ends when this number reaches zero from above.
+        horizon: The time at which the run ends.
+        terminal_reward: ``terminal_reward(x, args)``, paid when the run ends, and discounted.
     """
 
     dynamics: Callable[..., Array] | None
     reward: Callable[..., Array]
     states: Box
     actions: Box | None
-    discount_rate: Any
-    args: Any
+    discount_rate: Scalar
+    args: PyTree
+    constraints: Callable[..., Array] | None
+    target: Callable[..., Array] | None
+    horizon: Scalar | None
+    terminal_reward: Callable[..., Array] | None
 
     def __init__(
         self,
@@ -43,8 +56,13 @@ class Problem(eqx.Module):
         reward: Callable[..., Array],
         states: Box,
         actions: Box | None = None,
-        discount_rate: Any = 0.0,
-        args: Any = None,
+        discount_rate: Numbers = 0.0,
+        args: PyTree = None,
+        *,
+        constraints: Callable[..., Array] | None = None,
+        target: Callable[..., Array] | None = None,
+        horizon: Numbers | None = None,
+        terminal_reward: Callable[..., Array] | None = None,
     ):
         self.dynamics = None if dynamics is None else as_pytree(dynamics, "dynamics")
         self.reward = as_pytree(reward, "reward")
@@ -52,6 +70,12 @@ class Problem(eqx.Module):
         self.actions = actions
         self.discount_rate = as_floats(discount_rate, "discount_rate")
         self.args = numbers_as_arrays(args)
+        self.constraints = None if constraints is None else as_pytree(constraints, "constraints")
+        self.target = None if target is None else as_pytree(target, "target")
+        self.horizon = None if horizon is None else as_floats(horizon, "horizon")
+        self.terminal_reward = (
+            None if terminal_reward is None else as_pytree(terminal_reward, "terminal_reward")
+        )
         self.check()
 
     def check(self) -> None:
@@ -78,14 +102,20 @@ class Problem(eqx.Module):
                 f"discount_rate must be finite and not negative, but is {self.discount_rate}. "
                 "For a discount factor γ per unit of time, pass −ln γ."
             )
+        require_positive(self.horizon, "horizon")
+        if self.terminal_reward is not None and self.target is None and self.horizon is None:
+            raise ValueError(
+                "terminal_reward is paid when the run ends, and this run never does. Give a target "
+                "or a horizon."
+            )
         if isinstance(self.reward, Separable):
             self.reward.penalty.check()
 
 
-def numbers_as_arrays(tree: Any) -> Any:
+def numbers_as_arrays(tree: PyTree) -> Any:
     """Turn Python numbers, traced ones too, into arrays, so that new values never recompile."""
 
-    def converted(leaf: Any) -> Any:
+    def converted(leaf: PyTree) -> Any:
         if getattr(leaf, "weak_type", False):
             return jnp.asarray(leaf, leaf.dtype)
         return np.array(leaf) if isinstance(leaf, int | float | np.number) else leaf

@@ -12,14 +12,20 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jaxtyping import PyTree
 
 from ipijax.problem.box import Box
 from ipijax.problem.goal import Goal, Units
 from ipijax.problem.plant import Plant
-from ipijax.tracing.arrays import clip, scatter
+from ipijax.tracing.arrays import clip, directions, scatter
 from ipijax.tracing.compiler import compiled_with
 from ipijax.tracing.linalg import find_root, singly
+from ipijax.tracing.types import (
+    Array,
+    Flag,
+    Scalar,
+    State,
+)
 
 # Steady states are sought from boxes this many times as wide, since the best may lie outside.
 _SEARCH_WIDTHS = np.array([1.0, 1, 3, 3, 9, 9])
@@ -34,7 +40,7 @@ class Regulator(eqx.Module):
 
     Attributes:
         state, action: The steady state with the most reward.
-        level: The value of staying there; zero without a discount.
+        level: The value of staying there; zero without a discount, or if the run ends.
         gain: K, or zero if it does not exist.
         cost: P. Near the steady state the value curves as −δx'Pδx.
         steady: Whether a steady state was found. If not, ``state`` is only a good place to be.
@@ -42,6 +48,8 @@ class Regulator(eqx.Module):
         exists: Whether the Riccati equation has a stabilising solution there.
         steers: Whether the gain pushes the right way all over the box. It does not if an action's
             effect changes sign, as that of a pendulum's cart does.
+        reach: The most half-widths from the steady state within which it may act for another
+            policy.
     """
 
     state: Array
@@ -53,13 +61,14 @@ class Regulator(eqx.Module):
     stationary: Array
     exists: Array
     steers: Array
+    reach: Scalar
     states: Box
     actions: Box
 
-    def unclipped(self, x: Array) -> Array:
+    def unclipped(self, x: State) -> Array:
         return self.action - self.gain @ self.states.offset(x, self.state)
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: State) -> Array:
         return clip(self.unclipped(x), self.actions.low, self.actions.high)
 
     @property
@@ -72,7 +81,7 @@ class RiccatiValue(eqx.Module):
 
     regulator: Regulator
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: State) -> Array:
         offset = self.regulator.states.offset(x, self.regulator.state)
         return self.regulator.level - offset @ self.regulator.cost @ offset
 
@@ -92,13 +101,15 @@ class _Scaled(NamedTuple):
     def scale(self) -> Array:
         return jnp.concatenate([self.plant.states.radius, self.units.action])
 
-    def point(self, z: Array) -> list[Array]:
+    def point(self, z: Array) -> list[jax.Array]:
         return jnp.split(self.origin + self.scale * z, [self.plant.states.size])
 
     def terms(self, z: Array) -> tuple[Array, Array]:
         """The reward and the dynamics."""
         plant, (x, u) = self.plant, self.point(z)
         drift = plant.dynamics(x, u) * self.units.time / plant.states.radius
+        # A clock never rests. In its place stands a state that settles and matters to nothing.
+        drift = drift.at[-1].set(-z[len(x) - 1]) if plant.timed else drift
         return plant.reward(x, u) / self.units.reward, drift
 
     def conditions(self, unknowns: Array) -> tuple[Array, Array, Array]:
@@ -113,8 +124,8 @@ def find_regulator(plant: Plant, guess: Goal, units: Units) -> Regulator:
     """The regulator about the best steady state that a spread of starts leads to."""
     problem, n, m = _Scaled(plant, guess, units), plant.states.size, plant.actions.size
     unknowns, steady, optimal = _best_steady_state(problem)
-    state, action = problem.point(unknowns[: n + m])
-    action, costate = plant.limit(action), unknowns[n + m :]
+    state, unlimited = problem.point(unknowns[: n + m])
+    action, costate = plant.limit(unlimited), unknowns[n + m :]
 
     def expansion(z: Array) -> Any:
         reward, drift, slope = problem.conditions(jnp.concatenate([z, costate]))
@@ -130,22 +141,39 @@ def find_regulator(plant: Plant, guess: Goal, units: Units) -> Regulator:
     pull = slope - costate @ jnp.nan_to_num(jacobian)
     gain = jnp.where(exists, units.action[:, None] * gain / radius[None, :], 0)
 
-    def push(x: Array) -> Array:
+    def push(x: State) -> Array:
         return jnp.trace(gain @ jax.jacfwd(plant.dynamics, 1)(x, action))
 
     return Regulator(
         state=plant.states.wrap(state),
         action=action,
-        level=jnp.where(plant.discount_rate > 0, reward * units.reward / plant.discount_rate, 0),
+        level=jnp.where(
+            (plant.discount_rate > 0) & (not plant.ending),
+            reward * units.reward / plant.discount_rate,
+            0,
+        ),
         gain=gain,
-        cost=jnp.where(exists, cost * units.reward * units.time / jnp.outer(radius, radius), 0),
+        cost=jnp.where(
+            exists, cost * units.reward * units.time / (radius[:, None] * radius[None, :]), 0
+        ),
         steady=steady,
         stationary=steady & (jnp.abs(pull).max() < _NEGLIGIBLE),
         exists=exists,
         steers=jnp.all(jax.vmap(push)(jax.vmap(plant.states.at)(scatter(32, n))) > 0),
+        reach=_reach(plant, state),
         states=plant.states,
         actions=plant.actions,
     )
+
+
+def _reach(plant: Plant, goal: State) -> Scalar:
+    """LQR knows of no end, and of no constraint, so it must stay well clear of those."""
+    if plant.ending is not None or plant.constraints is None:
+        return jnp.array(jnp.inf if plant.ending is None else 0.0, float)
+    radii, ways = 2.0 ** -np.arange(3.0, 21), directions(plant.states.size)
+    states = goal[None, :] + plant.states.radius[None, :] * np.kron(6 * radii[:, None], ways)
+    clear = (jax.vmap(plant.constraints)(states) >= 0).reshape(len(radii), -1).all(axis=1)
+    return jnp.max(clear * radii)
 
 
 def _best_steady_state(problem: _Scaled) -> tuple[Array, Array, Array]:
@@ -167,7 +195,7 @@ def _best_steady_state(problem: _Scaled) -> tuple[Array, Array, Array]:
         in_state = jnp.where(by_level, reward, slope[:n] - rate * costate)
         return jnp.concatenate([drift, in_state, action - clip(action + slope[n:], low, high)])
 
-    def solve(state: Array, by_level: Any) -> tuple[Array, Array, Array]:
+    def solve(state: Array, by_level: Flag) -> tuple[Array, Array, Array]:
         start = jnp.zeros(size + n).at[:n].set((state - problem.guess.state) / box.radius)
         # A reward may be infinitely steep at a limit, as a utility of consumption is at zero.
         start = start.at[n:size].set(jnp.clip(0, low + inset, high - inset))
@@ -186,7 +214,7 @@ def _best_steady_state(problem: _Scaled) -> tuple[Array, Array, Array]:
         states = jnp.vstack([likely, box.centre + box.radius * shares, likely])
         by_level = np.arange(len(states)) >= len(states) - len(likely)
 
-    def among(states: Array, _: None) -> tuple[Array, tuple[Array, Array, Array]]:
+    def among(states: jax.Array, _: None) -> tuple[jax.Array, PyTree]:
         unknowns, solved, merit = jax.vmap(solve)(states, by_level)
         best, steady = jnp.argmax(jnp.where(solved, merit, -jnp.inf)), solved.any()
         found = jnp.where(steady, unknowns[best], 0), steady, steady & ~jnp.asarray(by_level)[best]
@@ -202,7 +230,8 @@ def _riccati(dynamics: Array, weights: Array) -> tuple[Array, Array, Array]:
     """P, K and whether they exist, for ẋ = [A B]z and the cost z'[Q N; N' R]z.
 
     The stable subspace of the Hamiltonian matrix comes from its sign function, by Roberts's
-    iteration, which unlike a Schur form needs only what JAX has on every device.
+    iteration, which unlike a Schur form needs only what JAX has on every device:
+    https://doi.org/10.1080/00207178008922881.
     """
     n = len(dynamics)
     A, B, Q, N, R = (
@@ -216,7 +245,7 @@ def _riccati(dynamics: Array, weights: Array) -> tuple[Array, Array, Array]:
     to_gain, direct = solved[:, :n], solved[:, n:]
     A, G, Q = A - B @ direct, B @ to_gain, Q - N @ direct
 
-    def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def advance(state: PyTree) -> PyTree:
         sign, inverse = state[0], jnp.linalg.inv(state[0])
         balance = jnp.sqrt(jnp.linalg.norm(inverse) / jnp.linalg.norm(sign))
         new = (balance * sign + inverse / balance) / 2

@@ -6,9 +6,14 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jaxtyping import PyTree
 
 from ipijax.problem.penalties import Penalty
+from ipijax.tracing.types import (
+    Action,
+    Array,
+    State,
+)
 
 
 class _Parted(eqx.Module):
@@ -43,11 +48,11 @@ class Decomposed(eqx.Module):
         self.drift = None if drift is None else as_pytree(drift, "drift")
         self.coupling = as_pytree(coupling, "coupling")
 
-    def driven(self, x: Array, u: Array, args: Any) -> Array:
+    def driven(self, x: State, u: Action, args: PyTree) -> Array:
         """f_c(x, u), the part of the dynamics that depends on the action."""
         return _shaped(self.coupling(x, u, args), x.shape, "coupling(x, u, args)")
 
-    def __call__(self, x: Array, u: Array, args: Any) -> Array:
+    def __call__(self, x: State, u: Action, args: PyTree) -> Array:
         if self.drift is None:
             raise ValueError("The drift is unknown, so these dynamics cannot be simulated.")
         return _shaped(self.drift(x, args), x.shape, "drift(x, args)") + self.driven(x, u, args)
@@ -59,7 +64,7 @@ class ControlAffine(Decomposed):
     ``drift=None`` says that the drift is unknown; the problem is then solved from logs.
     """
 
-    def driven(self, x: Array, u: Array, args: Any) -> Array:
+    def driven(self, x: State, u: Action, args: PyTree) -> Array:
         return _shaped(self.coupling(x, args), (*x.shape, *u.shape), "coupling(x, args)") @ u
 
 
@@ -78,7 +83,7 @@ class Separable(eqx.Module):
         self.state_reward = as_pytree(state_reward, "state_reward")
         self.penalty = penalty
 
-    def __call__(self, x: Array, u: Array, args: Any) -> Array:
+    def __call__(self, x: State, u: Action, args: PyTree) -> Array:
         return jnp.asarray(self.state_reward(x, args)) - self.penalty(u)
 
 

@@ -2,13 +2,14 @@
 
 import abc
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from ipijax.core.evaluation import fit_critic
+from ipijax.core.feasible import Everywhere, Feasible
 from ipijax.core.loop import Run, iterate
 from ipijax.core.rounds import acting_policy
 from ipijax.core.values import LookingAhead
@@ -21,6 +22,7 @@ from ipijax.problem.plant import Plant
 from ipijax.problem.regulator import Regulator
 from ipijax.tracing.checks import constant, is_traced, is_transformed
 from ipijax.tracing.types import (
+    Array,
     Parameters,
     Policy,
     Scalar,
@@ -29,6 +31,7 @@ from ipijax.tracing.types import (
 from ipijax.verdict.bench import ROUGH, Bench
 from ipijax.verdict.judge import judge, with_contest
 from ipijax.verdict.rivals import contest
+from ipijax.verdict.safety import with_safety
 
 
 class Attempt(NamedTuple):
@@ -109,7 +112,8 @@ def attempt(task: Task, method: Method, initial: Policy) -> Attempt:
     """Iterate from the initial policy, or evaluate it."""
     plant, aimed = task.plant, _aimed(task, method)
     if task.rounds != 0:
-        run = iterate(plant, aimed, initial, task.rounds, task.report)
+        softened = method.plan.barrier.soften(plant, method.plan.fitter.firmness)
+        run = iterate(softened, aimed, initial, task.rounds, task.report)
         return concluded(task, method, initial, run)
     if method.plan.fitter.incremental:  # Its rounds all evaluate the one policy.
         critic = iterate(plant, aimed, initial, None, task.report, frozen=True).critic
@@ -127,7 +131,7 @@ def concluded(task: Task, method: Method, initial: Policy, run: Run) -> Attempt:
     if rounds is not None:
         acting = acting_policy(plant, method, initial, run.evaluated)
         evaluated = acting.first if rounds == 1 else acting.second
-    if task.regulator is not None and rounds and holds_everywhere(plant, method):
+    if task.regulator is not None and (rounds or plant.timed) and holds_everywhere(plant, method):
         policy = unregulated(policy, task.regulator)
     elif task.regulator is not None:
         handover = np.zeros(()) if rounds else method.plan.handover
@@ -162,15 +166,31 @@ def single_attempt(task: Task, method: Method) -> Attempt:
     initial = task.policy or task.regulator
     assert initial is not None
     found = attempt(task, method, initial)
-    if task.regulator is None:
+    if task.regulator is not None:
+        lqr, given = baselines(task, found)
+        found = contested(task, found, lqr.returns, (given or lqr).returns)
+    return with_edge_searched(task, found)
+
+
+def feasible_set(plant: Plant, found: Attempt) -> Feasible | Everywhere:
+    plan = found.method.plan
+    if plan.watch is None:
+        return Everywhere()
+    return constant(Feasible(plant, found.policy, plan.barrier, plan.watch, plan.stiff))
+
+
+def with_edge_searched(task: Task, found: Attempt) -> Attempt:
+    """The attempt after the search for violations, if there are constraints."""
+    feasible = feasible_set(task.plant, found)
+    if not isinstance(feasible, Feasible):
         return found
-    lqr, given = baselines(task, found)
-    return contested(task, found, lqr.returns, (given or lqr).returns)
+    bench = bench_of(task.plant, found.method)
+    return found._replace(verdict=with_safety(found.verdict, bench, feasible, found.paths))
 
 
 def holds_everywhere(plant: Plant, method: Method) -> bool:
     """A quadratic is the true value of a linear loop beyond its domain too."""
-    return plant.linear_quadratic and method.basis.extrapolates
+    return plant.has_quadratic_value and method.basis.extrapolates
 
 
 def judged_value(plant: Plant, found: Attempt) -> Value:
@@ -183,14 +203,14 @@ def judged_value(plant: Plant, found: Attempt) -> Value:
 def region_of(plant: Plant, method: Method) -> Box:
     """The domain and the box together, since the method may have been planned for another box."""
     box, domain = constant((plant.states, method.plan.domain))
-    xp: Any = jnp if is_traced((box, domain)) else np
+    xp: ModuleType = jnp if is_traced((box, domain)) else np
     return Box(xp.minimum(box.low, domain.low), xp.maximum(box.high, domain.high), box.periodic)
 
 
 def _aimed(task: Task, method: Method) -> Method:
     """The method with this plant's own goal, since it may have been planned for another."""
     plant, plan, regulator = task.plant, method.plan, task.regulator
-    if plant.dynamics is None:
+    if plant.dynamics is None or plant.ending is not None:
         return method
     if regulator is not None and not is_transformed((plant, method)):
         steady = regulator.steady and (regulator.stationary or plant.discount_rate > 0)

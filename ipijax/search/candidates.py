@@ -12,7 +12,7 @@ from ipijax.critics import Grid
 from ipijax.interfaces.method import Method
 from ipijax.search.attempt import Attempt, Task, attempt, concluded
 from ipijax.search.domain import along_paths, resuming, visited_states, watching, widened_domain
-from ipijax.search.grading import graded, grid_domain, shared_out
+from ipijax.search.grading import close_to_edges, graded, grid_domain, shared_out
 from ipijax.search.levels import Level, scouting_grid
 from ipijax.search.planning import planned
 from ipijax.search.progress import Progress
@@ -21,6 +21,7 @@ from ipijax.search.standings import Standings, admissible, error
 from ipijax.search.survey import Survey
 from ipijax.tracing.types import (
     Policy,
+    States,
 )
 from ipijax.verdict.result import Code
 
@@ -59,7 +60,7 @@ class Candidates:
         if scheme.roams:
             return self._trained(level)
         best, aim = self._on_domain(level, guide), min(self.task.tolerance / 10, 1e-6)
-        for move in range(_MOST_MOVES):
+        for move in range(_MOST_MOVES * level.basis.linear):
             confined = best.verdict.leaves < (0.01 if guide or move else 1e-9)
             if not admissible(best) or error(best) <= aim or self.progress.expired:
                 break
@@ -99,26 +100,31 @@ class Candidates:
         if coarse and automatic and self.progress.expired:
             return coarse
         assert self.scout is not None
-        found = self._next_grid(shared_out(grid, self.scout) if automatic else grid)
+        found = self._next_grid(
+            shared_out(self.task.plant, grid, self.scout) if automatic else grid
+        )
         return self.standings.better(found, coarse) if automatic else found
 
     def _next_grid(self, grid: Grid) -> Attempt:
         plant, goal, scout = self.task.plant, self.scales.goal, self.scout
         visited = None if scout is None else visited_states(plant, scout)
-        centre = goal.state if scout is None else self._resting_place(scout)
-        domain = grid_domain(plant, centre, goal.action, visited)
-        grid = graded(grid.place(domain), plant.states, centre, visited)
+        foci = goal.state[None] if scout is None else self._where_paths_end(scout)
+        domain = grid_domain(plant, self.scales.barrier, foci, goal.action, visited)
+        close = close_to_edges(plant, self.scales.barrier, visited)
+        grid = graded(grid.place(domain), plant.states, foci, visited, close)
         method = planned(plant, self.method.replace(basis=grid), self.scales, None)
         if scout is not None and scout.run is not None:
             method = resuming(method.with_plan(fitter=method.plan.fitter.refining()), scout)
         self.scout = self._run(method, self._initial)
         return self.scout
 
-    def _resting_place(self, scout: Attempt) -> Any:
-        """The goal, unless most paths rest well away from it."""
-        rest, goal, box = scout.verdict.rest, self.scales.goal.state, self.task.plant.states
-        away = np.any(np.abs(box.offset(rest, goal)) > 0.1 * box.radius)
-        return rest if away and scout.verdict.gathers > 0.5 else goal
+    def _where_paths_end(self, scout: Attempt) -> States:
+        """Where they arrive, or else the goal, unless most rest well away from it."""
+        rest, goal, plant = scout.verdict.rest, self.scales.goal.state, self.task.plant
+        if plant.targeted and scout.paths.ended.any():
+            return np.asarray(jax.vmap(plant.states.wrap)(scout.paths.ends[scout.paths.ended]))
+        away = np.any(np.abs(plant.states.offset(rest, goal)) > 0.1 * plant.states.radius)
+        return (rest if away and scout.verdict.gathers > 0.5 else goal)[None]
 
     def _on_domain(
         self, level: Level, guide: Attempt | None, steadier: Scheme | None = None
@@ -166,7 +172,7 @@ class Candidates:
     def _starts(
         self, method: Method, guide: Attempt | None, persistent: bool, patient: bool
     ) -> Iterator[tuple[Method, Policy]]:
-        """The plain iteration first, then with continuation, then with continuation that fades slowly."""
+        """The plain iteration first, then with continuation, then with one that fades slowly."""
         continuation, policy = first_continuation(method.time_scale), self._initial
         if guide is not None:
             method = resuming(method, guide)
@@ -196,7 +202,10 @@ class Candidates:
 
     def _unanchored(self, found: Attempt) -> bool:
         """Whether the value's level is pinned at a mere guess of where paths end."""
-        return bool(self.task.plant.discount_rate == 0 and not found.method.plan.goal.found)
+        plant = self.task.plant
+        return bool(
+            plant.discount_rate == 0 and not plant.ending and not found.method.plan.goal.found
+        )
 
     def _anchored(self, method: Method, guide: Attempt) -> Method:
         if not self._unanchored(guide):

@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
 
 from ipijax.interfaces.method import Method
 from ipijax.interfaces.plan import Weights
@@ -13,6 +12,9 @@ from ipijax.problem.plant import Plant
 from ipijax.search.attempt import Attempt, bench_of
 from ipijax.tracing.arrays import Points, chunked_map
 from ipijax.tracing.compiler import compiled
+from ipijax.tracing.types import (
+    Array,
+)
 
 _MARGIN = 0.1
 _MOST_GROWTH = 4.0  # Half-widths of the box, on each side.
@@ -66,7 +68,7 @@ def along_paths(plant: Plant, method: Method, attempt: Attempt) -> Method:
 def watching(method: Method, attempt: Attempt) -> Method:
     """Move half of the method's starts to those from which the attempt's policy was lost."""
     starts, paths = np.array(method.plan.starts.states), attempt.paths
-    lost = paths.states[0, ~np.isfinite(paths.returns)]
+    lost = paths.states[0, ~np.isfinite(paths.returns) & paths.kept]
     if len(lost):
         starts[::2] = np.resize(lost, starts[::2].shape)
     return method.with_plan(starts=Points(starts))

@@ -11,25 +11,28 @@ from ipijax.critics import Polynomials
 from ipijax.critics.improvement.regulated import unregulated
 from ipijax.flow.paths import Paths
 from ipijax.interfaces.method import Method
-from ipijax.interfaces.plan import Horizon
 from ipijax.problem.regulator import RiccatiValue
-from ipijax.search.attempt import Attempt, Task, baselines, bench_of, contested, judged
+from ipijax.search.attempt import (
+    Attempt,
+    Task,
+    baselines,
+    contested,
+    judged,
+    with_edge_searched,
+)
 from ipijax.search.candidates import Candidates, on_host
+from ipijax.search.horizons import looking_ahead, watched
 from ipijax.search.levels import Family, Level, families
 from ipijax.search.memory import TooLarge
 from ipijax.search.progress import Progress
 from ipijax.search.standings import Standings, admissible, error, rejected
 from ipijax.search.survey import Survey
 from ipijax.search.unbounded import is_unbounded
+from ipijax.verdict.bench import Bench
 from ipijax.verdict.judge import MOST_REGRET
 from ipijax.verdict.result import Code
 
-# A value that looks ahead follows the loop until all but this share of each return is earned.
-_LEFT_TO_CRITIC = 1e-3
-# Its steps in each time scale, first and at the finest.
-_STEP_RATES = (16, 128)
 _WIDE_HANDOVER = 1 / 8
-_MOST_STEPS = 2**14
 
 
 class Search:
@@ -40,7 +43,9 @@ class Search:
     ):
         self._task, self._method, self._scales = task, method, scales
         self._budget, self._progress = budget, progress
-        self._standings = Standings(by_return=task.regulator is not None)
+        self._standings = Standings(
+            by_return=task.regulator is not None, count=Bench.of(task.plant, scales).count
+        )
         self._candidates = Candidates(task, method, scales, self._standings, progress)
         self._baselines: tuple[Paths, Paths | None] | None = None
         self._contested: list[tuple[Attempt, Any]] = []
@@ -57,7 +62,7 @@ class Search:
         ):
             best = self._refined(family, best)
             if self._hopeless(best) or self._progress.expired:
-                return self._hopeless(best) or self._finished(best)
+                return self._unbounded_verdict(best) if self._unbounded else self._finished(best)
         assert best is not None
         if not admissible(best) and self._method.basis is not None:
             best = self._guided(best)
@@ -105,18 +110,23 @@ class Search:
         again = self._candidates.make(Level(basis), guide) if admissible(guide) else None
         return self._standings.better(failed, again)
 
-    def _hopeless(self, found: Attempt) -> Attempt | None:
-        """The attempt with its final verdict, if no other basis could succeed."""
+    def _hopeless(self, found: Attempt) -> bool:
+        """Whether no other basis could succeed."""
+        code = found.verdict.code
+        if code == Code.INFEASIBLE or (code == Code.UNREACHED and not found.verdict.arrives > 0.5):
+            return True
         if self._task.rounds == 0:
-            return None if admissible(found) or found.verdict.code == Code.NUMERICAL else found
-        if not self._unbounded:
-            return None
+            return not admissible(found) and code != Code.NUMERICAL
+        return self._unbounded
+
+    def _unbounded_verdict(self, found: Attempt) -> Attempt:
         failed = {"code": np.array(int(Code.UNBOUNDED)), "error": np.array(np.inf)}
         return found._replace(verdict=dataclasses.replace(found.verdict, **failed))
 
     @functools.cached_property
     def _unbounded(self) -> bool:
-        return is_unbounded(self._task.plant, self._scales)
+        task = self._task
+        return task.rounds != 0 and not task.plant.timed and is_unbounded(task.plant, self._scales)
 
     def _rivals(self, found: Attempt) -> tuple[Paths, Paths | None]:
         if self._baselines is None:
@@ -135,7 +145,9 @@ class Search:
                     break
                 other = found._replace(
                     method=found.method.with_plan(handover=np.array(radius)),
-                    policy=dataclasses.replace(policy, radius=np.array(radius)),
+                    policy=dataclasses.replace(
+                        policy, radius=np.minimum(radius, policy.regulator.reach)
+                    ),
                     paths=None,
                 )
                 other = self._contest(on_host(judged(self._task, other)))
@@ -164,18 +176,16 @@ class Search:
             # One that earns a little less may have no fault.
             other = self._with_regret(self._no_worse_than_baselines(self._passed))
             best = best if rejected(other) else other
-        rough = admissible(best) and error(best) > self._task.tolerance
-        if not (rough and (automatic or best.method.plan.fitter.incremental)):
-            return best
-        ahead = self._looking_ahead(best)
-        verdict = {name: getattr(ahead.verdict, name) for name in ("error", "worst")}
-        if best.verdict.code == Code.INACCURATE:
-            verdict |= {"code": ahead.verdict.code, "witness": ahead.verdict.witness}
-        return ahead._replace(verdict=dataclasses.replace(best.verdict, **verdict))
+        task, constrained = self._task, self._task.plant.constraints is not None
+        # Near a constraint the critic holds the barrier's cost, which the value must not.
+        rough = error(best) > task.tolerance and (automatic or best.method.plan.fitter.incremental)
+        if admissible(best) and (rough or constrained):
+            best = looking_ahead(task, best, self._progress)
+        return with_edge_searched(task, watched(task.plant, best)) if constrained else best
 
     def _no_worse_than_baselines(self, best: Attempt) -> Attempt:
         """Clipped LQR or the initial policy in the attempt's place, if it earns more."""
-        task, bench = self._task, bench_of(self._task.plant, best.method)
+        task = self._task
         assert task.regulator is not None
         policies: Any = (
             best.policy.alone(),
@@ -184,9 +194,9 @@ class Search:
         for name, policy, paths in zip(
             ("LQR", "initial policy"), policies, self._rivals(best), strict=True
         ):
-            if paths is None or not np.isfinite(paths.returns).all():
+            if paths is None or not paths.admissible:
                 continue
-            if self._standings.beats(float(bench.mean(paths.returns)), best):
+            if self._standings.beats(paths, best):
                 self._progress.stage(f"the {name} earns more than any fit")
                 method = best.method.with_plan(stand_in=name)
                 best = best._replace(
@@ -197,19 +207,3 @@ class Search:
                 )
                 best = on_host(judged(task, best))
         return best
-
-    def _looking_ahead(self, best: Attempt) -> Attempt:
-        """The attempt with a value that follows the closed loop before it asks the critic."""
-        plan = best.method.plan
-        duration = np.max(best.paths.settling_times(plan.units.time, _LEFT_TO_CRITIC))
-        span = float(duration / (plan.slow_time if plan.stiff else plan.units.time))
-        result = best
-        for rate in _STEP_RATES:
-            steps = min(2 ** int(np.ceil(np.log2(rate * max(span, 8)))), _MOST_STEPS)
-            method = best.method.with_plan(horizon=Horizon(np.array(duration), steps))
-            ahead = judged(self._task, best._replace(method=method))
-            self._progress.stage(f"value looks ahead {steps} steps: error {error(ahead):.2g}")
-            result = min(result, ahead, key=error)
-            if error(result) <= self._task.tolerance / 2:
-                break
-        return result

@@ -7,7 +7,6 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from ipijax.critics import Critic, Gaussians, Grid, Network, Polynomials, Quadratic, Splines
 from ipijax.fitters.descent import ROUNDS
@@ -19,6 +18,10 @@ from ipijax.search.schemes import FIRST_ROUNDS, use_of
 from ipijax.tracing.arrays import scatter
 from ipijax.tracing.checks import per_axis
 from ipijax.tracing.compiler import compiled_with
+from ipijax.tracing.types import (
+    Array,
+    State,
+)
 
 _CHEAP_WEIGHTS = 600
 _MOST_WEIGHTS = 2000
@@ -103,7 +106,11 @@ def families(
     use = use_of(method, task.regulator is not None)
     grids = _grids(box.size, tolerance, budget) if converged_only and use.own_samples else []
     smooth, local = _polynomials(method, task, budget), _local(method, task, budget)
-    if grids:
+    if task.plant.conditions:  # These make kinks and cliffs, on which smooth fits are wasted.
+        rough = Family(grids, converges=False) if grids else _training(tolerance, budget)
+        # Looking ahead gives a given policy's value, with little help from any fit.
+        order = [rough if use.optimising else Family([Level(Polynomials(2), hopeless=0.0)])]
+    elif grids:
         myopic = task.plant.discount_rate * slow_time > _MYOPIC
         first = local[: int(box.size == 2 and myopic)] if any(box.periodic) else smooth
         # A Hamiltonian that is linear in the action makes the policy switch, which only grids bear.
@@ -117,7 +124,7 @@ def families(
         order = [Family(local), Family([level._replace(error=tolerance) for level in smooth])]
     else:
         order = [Family(smooth), Family(local, hopeless=np.finfo(float).max)]
-    if task.plant.linear_quadratic and converged_only and use.own_samples and use.optimising:
+    if task.plant.has_quadratic_value and converged_only and use.own_samples and use.optimising:
         order.insert(0, Family([Level(Quadratic(), hopeless=tolerance)]))
     return [family for family in order if family.levels]
 
@@ -130,8 +137,8 @@ def _refinements(critic: _C, states: int) -> Iterator[_C]:
 
 
 def _training(tolerance: float, budget: float) -> Family:
-    """A network that learns in ever longer stages."""
-    stages = [FIRST_ROUNDS * 2**k for k in range(int(_LATER_STAGES + np.log2(budget)))]
+    """A network that learns in stages."""
+    stages = [2 * FIRST_ROUNDS] * int(_LATER_STAGES * budget)
     later = [Level(Network(), np.inf, _WORTH_TRAINING, rounds=rounds) for rounds in stages]
     return Family([Level(Network(), tolerance / 2, _WORTH_TRYING), *later], converges=False)
 
@@ -146,7 +153,7 @@ def nearly_linear(task: Task) -> bool:
 
 @compiled_with(light=True)
 def _lqr_residual(plant: Plant, regulator: Regulator) -> Array:
-    def terms(x: Array) -> tuple[Array, Array]:
+    def terms(x: State) -> tuple[Array, Array]:
         u = regulator(x)
         value, change = jax.jvp(RiccatiValue(regulator), (x,), (plant.dynamics(x, u),))
         return plant.reward(x, u), change - plant.discount_rate * value

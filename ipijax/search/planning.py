@@ -17,7 +17,7 @@ from ipijax.search.memory import require_memory
 from ipijax.search.schemes import Counts, Scheme, scheme_of
 from ipijax.search.survey import Survey
 from ipijax.sources.followed import Behaviour
-from ipijax.tracing.arrays import points_in
+from ipijax.tracing.arrays import Points, points_in
 from ipijax.tracing.checks import is_traced
 from ipijax.tracing.types import Array
 
@@ -61,6 +61,8 @@ def planned(
     require_memory(fitter.memory(critic, unknowns) + rows, windows, unknowns)
 
     starts, source = scheme.starts(critic, state_counts), scheme.source
+    if plant.ending is not None and starts.grid is None and not scheme.at_knots:
+        starts = Points(_some_at_the_end(plant, starts.states, scales.goal.state))
     if not method.on_policy:
         source = Behaviour(_actions(method, scales.action_range, len(starts.states), action_counts))
     anchors, box = getattr(method, "anchors", None), critic.domain
@@ -79,11 +81,21 @@ def planned(
         slow_time=scales.slow_time,
         two_speed=scales.two_speed,
         modes=scales.modes,
+        barrier=scales.barrier,
+        conditions=plant.conditions,
         chosen=chosen,
     )
     samples = None if scheme.at_knots else method.samples or state_counts
     return dataclasses.replace(
         method, plan=plan, samples=samples, ridge=getattr(fitter, "ridge", None)
+    )
+
+
+def _some_at_the_end(plant: Plant, starts: Array, end: Array) -> Array:
+    """Short windows seldom reach the end, so every eighth starts there."""
+    axes = np.arange(len(end)) >= (len(end) - 1 if plant.timed else 0)
+    return jnp.where(
+        (np.arange(len(starts)) % 8 == 0)[:, None] & axes[None, :], end[None, :], starts
     )
 
 

@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
 
 from ipijax.core.slopes import Loop
 from ipijax.core.values import Confined
@@ -14,7 +13,11 @@ from ipijax.search.attempt import Attempt, holds_everywhere, judged_value, regio
 from ipijax.tracing.arrays import span
 from ipijax.tracing.checks import constant, is_traced
 from ipijax.tracing.compiler import compiled_with
-from ipijax.tracing.types import Value
+from ipijax.tracing.types import (
+    Array,
+    Scalar,
+    Value,
+)
 
 # Each derivative of a fit loses one to two digits. Below the first error the action's derivative is
 # true to 5%. Below the second, the policy's own path gives the optimal value's to well within 1%.
@@ -44,6 +47,7 @@ def closed_loop(plant: Plant, found: Attempt, rounds: int | None) -> Loop:
         value=judged_value(plant, found),
         critic=found.value,
         units=constant(plan.units),
+        barrier=plan.barrier,
         duration=duration,
         ends=paths.ends[:_ENDS],
         spread=spread,
@@ -56,9 +60,10 @@ def closed_loop(plant: Plant, found: Attempt, rounds: int | None) -> Loop:
 
 
 @compiled_with(light=True)
-def _extent(paths: Paths, time_scale: Array) -> tuple[Array, Array]:
+def _extent(paths: Paths, time_scale: Scalar) -> tuple[Array, Array]:
     # A cost is a square, so a state, and with it a derivative, takes twice as long to settle.
-    return 2.5 * jnp.max(paths.settling_times(time_scale, 1e-3)), span(paths.returns)
+    returns = jnp.where(paths.kept, paths.returns, paths.returns[jnp.argmax(paths.kept)])
+    return 2.5 * jnp.max(paths.settling_times(time_scale, 1e-3)), span(returns)
 
 
 def is_smooth(plant: Plant, found: Attempt, error: float = _SMOOTH) -> Any:
@@ -75,7 +80,9 @@ def reported(plant: Plant, found: Attempt, rounds: int | None) -> Reported:
     if found.paths is None:
         return Reported(value, None, None)
     loop = closed_loop(plant, found, rounds)
-    linear = found.run is not None or found.policy.function.formula.degree(0) <= 1
+    linear = found.run is not None or (
+        not plant.timed and found.policy.function.formula.degree(0) <= 1
+    )
     if (linear and holds_everywhere(plant, method)) or method.recipe:
         return Reported(value, loop, region_of(plant, method) if method.recipe else None)
     # Where only the state can vary, a smooth fit's own slope is true, and far cheaper.

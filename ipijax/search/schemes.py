@@ -33,7 +33,8 @@ FIRST_ROUNDS = 280
 _DESCENT_RATE, _REGRESSION_RATE = 6e-3, 1e-2
 _DESCENT_SAMPLES, _OPTIMISED_WINDOWS = 2048, 384
 # The least rounds on a first grid, and sweeps in each. A better choice spreads by one window in a
-# round and a value by one in a sweep, so both counts grow with the nodes on an axis.
+# round and a value by one in a sweep, so both counts grow with the nodes on an axis. With
+# few axes sweeps cost next to nothing, and nodes are closest.
 _GRID_ROUNDS, _SWEEPS = 60, 40
 
 Counts = int | tuple[int, ...]
@@ -91,6 +92,12 @@ class _LeastSquares(Scheme):
 class _Lyapunov(Scheme):
     source = Expansion()
 
+    def adapt(self, plant: Plant, method: Method, scales: Survey, optimise: bool) -> Method:
+        if plant.targeted:
+            raise ValueError("A Quadratic cannot serve a target. Leave the basis to the solver.")
+        critic = dataclasses.replace(method.basis, timed=plant.timed)
+        return dataclasses.replace(method, basis=critic)
+
     def fitter(self, method: Method, scales: Survey) -> Fitter:
         return Lyapunov()
 
@@ -120,8 +127,8 @@ class _Sweeps(_Collocation):
     source, steadier, scouts = LookAhead(), None, True
 
     def fitter(self, method: Method, scales: Survey) -> Fitter:
-        nodes = max(method.basis.shape)
-        rounds, sweeps = max(_GRID_ROUNDS, 3 * nodes // 4), max(nodes // 8, _SWEEPS)
+        nodes, axes = max(method.basis.shape), len(method.basis.shape)
+        rounds, sweeps = max(_GRID_ROUNDS, 3 * nodes // 4), max(2 * nodes // 4**axes, _SWEEPS)
         return Sweeps(np.array(rounds), np.array(sweeps), scales.level)
 
 

@@ -5,12 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from ipijax.flow.paths import Paths
 from ipijax.search.attempt import Attempt
 from ipijax.verdict.result import Code
 
 _UNTELLING = (Code.NUMERICAL, Code.UNDECIDED)
 # Mean returns closer than this share of the mean cost differ by the error of simulation.
 _TIE = 5e-5
+# In mean costs. Keeping the constraints from one more start in a hundred is worth 3% of the cost.
+_LOST_START = 3.0
 
 
 def error(found: Attempt) -> float:
@@ -27,7 +30,8 @@ def rejected(found: Attempt) -> bool:
 
 
 def mean_cost(returns: np.ndarray) -> float:
-    return float(np.mean(returns.max() - returns))
+    finite = returns[np.isfinite(returns)]
+    return float(np.mean(finite.max() - finite)) if len(finite) else 0.0
 
 
 @dataclasses.dataclass
@@ -36,27 +40,38 @@ class Standings:
 
     Attributes:
         by_return: Whether candidates differ in their policy. If not, only their errors count.
+        count: How many of the starts are spread over the box.
     """
 
     by_return: bool
+    count: int
     returns: Any = -np.inf
 
     def note(self, found: Attempt) -> None:
         self.returns = np.maximum(self.returns, found.paths.returns)
 
-    def beats(self, mean_return: float, found: Attempt) -> bool:
-        """Whether a mean return is measurably above the attempt's."""
+    def merit(self, paths: Paths) -> float:
+        """The mean return, with a start that another controller saves counted as a heavy loss."""
+        best, returns = (
+            np.maximum(self.returns, paths.returns)[: self.count],
+            paths.returns[: self.count],
+        )
+        lost = np.where(np.isfinite(best), best - _LOST_START * mean_cost(best), 0)
+        return float(np.mean(np.where(np.isfinite(returns), returns, lost)))
+
+    def beats(self, paths: Paths, found: Attempt) -> bool:
+        """Whether admissible paths earn measurably more than the attempt's."""
         if not admissible(found):
-            return bool(np.isfinite(mean_return))
-        return mean_return > found.verdict.mean_return + _TIE * mean_cost(found.paths.returns)
+            return True
+        return self.merit(paths) > self.merit(found.paths) + _TIE * mean_cost(found.paths.returns)
 
     def better(self, first: Attempt | None, second: Attempt | None) -> Attempt:
         """The attempt that earns more, and of equals the one with the better verdict."""
         both = [found for found in (first, second) if found is not None]
-        returns = [float(found.verdict.mean_return) for found in both if admissible(found)]
+        rivals = [found.paths for found in both if admissible(found)]
 
         def rank(found: Attempt) -> tuple[bool, bool, bool, float, bool]:
-            beaten = self.by_return and self.beats(max(returns, default=-np.inf), found)
+            beaten = self.by_return and any(self.beats(paths, found) for paths in rivals)
             untelling = found.verdict.code in _UNTELLING
             return not admissible(found), beaten, rejected(found), error(found), untelling
 

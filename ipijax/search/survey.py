@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
+from ipijax.problem.barrier import Barrier, find_barrier
 from ipijax.problem.box import Box
 from ipijax.problem.goal import Goal, Units, find_goal
 from ipijax.problem.modes import Modes
@@ -18,6 +18,7 @@ from ipijax.tracing.arrays import numbers, rms, scatter
 from ipijax.tracing.checks import constant, is_traced
 from ipijax.tracing.compiler import compiled_with
 from ipijax.tracing.types import (
+    Array,
     Scalar,
 )
 
@@ -41,6 +42,7 @@ class Survey(NamedTuple):
         goal: The equilibrium at which the reward is stationary, if there is one.
         best_reward: The reward there if no state has more, and otherwise NaN.
         regulator: LQR at the best steady state, if it was asked for.
+        barrier: The cost that keeps policies clear of the constraints.
         modes: The coordinates in which to optimise paths.
     """
 
@@ -50,6 +52,7 @@ class Survey(NamedTuple):
     goal: Goal
     best_reward: Array
     regulator: Regulator | None
+    barrier: Barrier
     modes: Modes = Modes()
 
     def describe(self) -> str:
@@ -86,8 +89,29 @@ def survey(plant: Plant, regulate: bool = False) -> Survey:
         (low, high), units, slow_time, guess, most = _probe(fixed)
         regulator = find_regulator(fixed, guess, units) if regulate else None
         goal = find_goal(fixed, guess, units) if regulator is None else regulator.goal
+        barrier = Barrier()
+        if plant.constraints is not None:
+            rests = (goal.found if regulator is None else regulator.steady) & (not plant.ending)
+            barrier = find_barrier(fixed, units.reward, goal.state, rests)
+            regulator = regulator and find_regulator(barrier.soften(fixed), guess, units)
+            goal = goal if regulator is None else regulator.goal
+    if plant.ending is not None:
+        goal = _at_the_end(fixed, goal, guess)
     action_range = _within(low, high, plant.actions)
-    return Survey(action_range, units, slow_time, goal, _peak(fixed, goal, most), regulator)
+    return Survey(
+        action_range, units, slow_time, goal, _peak(fixed, goal, most), regulator, barrier
+    )
+
+
+@compiled_with(light=True)
+def _at_the_end(plant: Plant, steady: Goal, guess: Goal) -> Goal:
+    """Where accuracy pays most in a run that ends. It is no place to rest."""
+    assert plant.ending is not None
+    state = (
+        plant.ending.inside(plant.states) if plant.targeted else plant.states.nearest(steady.state)
+    )
+    state = jnp.asarray(state).at[-1].set(0) if plant.timed else state
+    return Goal(state, guess.action, jnp.array(False))
 
 
 @contextlib.contextmanager
@@ -130,6 +154,9 @@ def _probe(plant: Plant) -> tuple[Any, Units, Array, Goal, Array]:
     fast, slow = rates(plant, x, u)
     rewards = jax.vmap(plant.reward)(x, u)
     spread = _finite(jnp.std(rewards))
+    if plant.ending is not None:  # Then a constant reward matters too, and so does the last.
+        paid = _finite(jnp.std(jax.vmap(plant.ending.paid)(x))) * slow
+        spread = jnp.max(jnp.stack([spread, paid, plant.targeted * jnp.abs(rewards).min()]))
     units = Units(1 / fast, action_range.radius, jnp.where(spread > 0, spread, 1))
     best = jnp.argmax(jax.vmap(plant.reward, (0, None))(x, centre))
     guess = Goal(x[best], centre, jnp.array(False))
@@ -203,7 +230,10 @@ def rates(plant: Plant, x: Array, u: Array) -> tuple[Array, Array]:
     radii = jnp.sort(jax.vmap(spectral_radius)(x[:16], u[:16]))
     fast = jnp.max(jnp.stack([speeds.max(), radii[-2], plant.discount_rate]))
     fast = jnp.where(fast > 0, fast, 1.0)
-    slow = jnp.maximum(jnp.min(jnp.where(speeds > 1e-12 * fast, speeds, fast)), plant.discount_rate)
+    # Nothing that is slower than the discount or the clock has time to matter.
+    least = jnp.maximum(plant.discount_rate, plant.timed * speeds[-1])
+    speeds = speeds[: len(speeds) - plant.timed]
+    slow = jnp.maximum(jnp.min(jnp.where(speeds > 1e-12 * fast, speeds, fast)), least)
     return _rounded(fast), _rounded(slow)
 
 

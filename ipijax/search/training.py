@@ -1,12 +1,12 @@
 """The scale of a network, and the windows on which it learns."""
 
 import dataclasses
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from ipijax.critics import Critic
 from ipijax.critics.boundary import Boundary
@@ -19,6 +19,7 @@ from ipijax.tracing.checks import constant, is_traced
 from ipijax.tracing.compiler import compiled_with
 from ipijax.tracing.types import (
     Action,
+    Array,
     Scalar,
 )
 
@@ -93,7 +94,7 @@ def for_optimised_windows(plant: Plant, method: Method, scales: Survey) -> Metho
         longest = 1 / (np.abs(np.linalg.eigvals(feedback)).max() + 1e-300)
     elif scales.two_speed:
         longest = np.inf * time
-    xp: Any = jnp if is_traced((settling, longest, time)) else np
+    xp: ModuleType = jnp if is_traced((settling, longest, time)) else np
     step = xp.maximum(xp.minimum(_WINDOW * settling / _STEPS, longest), _SHORTEST * time)
     step = step if method.window is None else method.window / steps
     implicit = (

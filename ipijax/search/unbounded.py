@@ -4,13 +4,10 @@ Policy iteration finds a solution of the optimality equation on the box. If the 
 bound somewhere, running away there may beat it, and no evidence from the box would show that.
 """
 
-from typing import Any
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from ipijax.flow.paths import MOST_STEPS, follow
 from ipijax.flow.segment import Outcome, Precision
@@ -18,24 +15,28 @@ from ipijax.problem.plant import Plant
 from ipijax.search.survey import Survey
 from ipijax.tracing.arrays import scatter
 from ipijax.tracing.compiler import compiled_with
+from ipijax.tracing.types import (
+    Array,
+    State,
+)
 
 _POLICIES = 256
 
 
 class _Affine(eqx.Module):
-    offset: Any
-    gain: Any
+    offset: Array
+    gain: Array
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: State) -> Array:
         return self.offset + self.gain @ x
 
 
 class _Limited(eqx.Module):
     affine: _Affine
-    low: Any
-    high: Any
+    low: Array
+    high: Array
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: State) -> Array:
         return jnp.clip(self.affine(x), self.low, self.high)
 
 

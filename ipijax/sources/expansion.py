@@ -1,5 +1,7 @@
 """The closed loop's expansion about the goal, which for a linear one is the whole of it."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 
@@ -15,29 +17,49 @@ class Expansion(Source[Method]):
     """Gives the motion to first order and the reward to second, in place of windows."""
 
     def supply(self, plant: Plant, method: Method, prepared: None, request: Request) -> Supply:
-        origin, radius = method.plan.goal.state, method.basis.domain.radius
-        zero, rate = jnp.zeros(len(origin)), plant.discount_rate
+        critic = method.basis
+        n = plant.states.size - plant.timed
+        origin, radius = method.plan.goal.state[:n], critic.domain.radius[:n]
 
-        def loop(z: State) -> tuple[State, Scalar]:
-            x = origin + radius * z
-            u = request.policy(x)
-            return plant.dynamics(x, u) / radius, plant.reward(x, u)
+        def expand(to_go: Array) -> tuple[Matrix, Matrix]:
+            def loop(z: State) -> tuple[State, Scalar]:
+                x = jnp.concatenate([origin + radius * z, to_go])
+                u = request.policy(x)
+                return plant.dynamics(x, u)[:n] / radius, plant.reward(x, u)
 
-        def first_order(z: State) -> tuple[tuple[State, State], tuple[Array, ...]]:
-            (drift, reward), pull_back = jax.vjp(loop, z)
-            (slope,) = pull_back((zero, jnp.ones(())))
-            return (drift, slope), (drift, reward, slope)
+            motion, reward = _expanded(loop, n)
+            return motion - plant.discount_rate / 2 * jnp.eye(n + 1), reward
 
-        (jacobian, hessian), (drift, reward, slope) = jax.jacfwd(first_order, has_aux=True)(zero)
-        # Undiscounted, the goal is at rest and earns nothing, so the constant may decay at will.
-        held = rate > 0
-        corner = jnp.where(held, 0, -1 / method.time_scale)
-        motion = _bordered(corner, zero, held * drift, jacobian) - rate / 2 * jnp.eye(len(zero) + 1)
-        reward = _bordered(held * reward, held * slope / 2, held * slope / 2, hessian / 2)
-        expanded = Expanded(origin, method.time_scale, motion, reward)
+        if (ending := plant.ending) is not None:
+            middles = (critic.times[1:] + critic.times[:-1]) / 2
+            paid = _expanded(lambda z: (z, ending.paid(jnp.append(origin + radius * z, 0))), n)[1]
+            motions, rewards = jax.vmap(expand)(middles[:, None])
+            expanded = Expanded(origin, jnp.diff(critic.times), motions, rewards, paid)
+        else:
+            motion, reward = expand(jnp.zeros(0))
+            # Undiscounted, the goal is at rest and earns nothing, so the constant may decay at
+            # will.
+            kept = jnp.append(plant.discount_rate > 0, jnp.ones(n, bool))
+            kept = kept[:, None] & kept[None, :]
+            motion = jnp.where(kept, motion, -jnp.eye(n + 1) / method.time_scale)
+            expanded = Expanded(origin, method.time_scale, motion, kept * reward, None)
         starts = method.plan.starts.states
         blank = Rows(starts[:, None], jnp.zeros((len(starts), 1, 1)), jnp.zeros(len(starts)))
         return Supply(blank, method.window, guidance=expanded)
+
+
+def _expanded(loop: Callable[[State], tuple[State, Scalar]], n: int) -> tuple[Matrix, Matrix]:
+    """The matrices of a motion and a reward about zero, in 1 followed by the state."""
+    zero = jnp.zeros(n)
+
+    def first_order(z: State) -> tuple[tuple[State, State], tuple[Array, ...]]:
+        (drift, reward), pull_back = jax.vjp(loop, z)
+        (slope,) = pull_back((zero, jnp.ones(())))
+        return (drift, slope), (drift, reward, slope)
+
+    (jacobian, hessian), (drift, reward, slope) = jax.jacfwd(first_order, has_aux=True)(zero)
+    motion = _bordered(jnp.zeros(()), zero, drift, jacobian)
+    return motion, _bordered(reward, slope / 2, slope / 2, hessian / 2)
 
 
 def _bordered(corner: Scalar, top: State, side: State, matrix: Matrix) -> Matrix:

@@ -6,10 +6,11 @@ from typing import Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
 from jaxtyping import Float
 
 from ipijax.critics.rows import Rows
+from ipijax.flow.field import closing_share
 from ipijax.flow.window import Window, simulate, simulate_held
 from ipijax.interfaces.method import Method
 from ipijax.interfaces.source import Request, Source, Supply
@@ -18,7 +19,10 @@ from ipijax.tracing.arrays import chunked_map
 from ipijax.tracing.compiler import compiled
 from ipijax.tracing.types import (
     Action,
+    Array,
     Policy,
+    Scalar,
+    State,
     States,
 )
 
@@ -37,16 +41,29 @@ class OnPolicy(Source[Method]):
     def supply(self, plant: Plant, method: Method, prepared: None, request: Request) -> Supply:
         plan, policy, seen = method.plan, request.policy, plant.seen_by(method.model_free)
 
-        def row(x: Array) -> Rows:
+        def follow(x: State, duration: Scalar) -> Window:
+            if self.held:
+                return simulate_held(plant, policy, x, duration, method.stepping)
+            return simulate(plant, lambda t, x: policy(x), x, duration, method.stepping)
+
+        def row(x: State) -> Rows:
             duration = method.window
             if plan.stride is not None:
                 speed = jnp.max(jnp.abs(plant.dynamics(x, policy(x))) / plant.states.radius)
                 duration /= jax.lax.stop_gradient(jnp.maximum(speed * duration / plan.stride, 1))
-            if self.held:
-                window = simulate_held(plant, policy, x, duration, method.stepping)
-            else:
-                window = simulate(plant, lambda t, x: policy(x), x, duration, method.stepping)
-            return _usable(method.row(window, policy, seen))
+            window = follow(x, duration)
+            if plant.ending is None:
+                return _usable(method.row(window, policy, seen))
+            # The window is cut where the run ends, and there the value is the terminal reward.
+            share, ends = closing_share(jax.vmap(plant.ending.gaps)(window.x[np.array([0, -1])]))
+            window = follow(x, share * duration)
+            row = method.row(window, policy, seen)
+            last, paid = ends * row.weights[-1], plant.ending.paid(window.x[-1])
+            weights, target = (
+                jnp.asarray(row.weights).at[-1].add(-last),
+                row.target - last[0] * paid,
+            )
+            return _usable(dataclasses.replace(row, weights=weights, target=target))
 
         rows = chunked_map(row, plan.starts.states, mesh=method.mesh)
         return Supply(dataclasses.replace(rows, grid=plan.starts.grid), method.window)
@@ -105,8 +122,8 @@ def off_policy_rows(plant: Plant, method: Method, policy: Policy, windows: Windo
 def _behaviour_windows(plant: Plant, method: Method, actions: Array) -> Window:
     states = method.plan.starts.states
 
-    def window(x: Array, u: Array) -> Window:
-        def act(t: Array, x: Array) -> Array:
+    def window(x: State, u: Action) -> Window:
+        def act(t: Array, x: State) -> Array:
             return method.behaviour(t, x, u)  # type: ignore[attr-defined]
 
         return simulate(plant, act, x, method.window, method.stepping)

@@ -8,22 +8,30 @@ and jumps in the value, the reward or the dynamics cannot mislead it.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jaxtyping import PyTree
 
 from ipijax.critics import Critic, Grid
 from ipijax.critics.grid import blend, entry
 from ipijax.critics.rows import Rows
-from ipijax.flow.field import held_step
+from ipijax.flow.field import Step, held_motion, until_end
 from ipijax.interfaces.method import Method
 from ipijax.interfaces.source import Request, Source, Supply
 from ipijax.problem.plant import Plant
 from ipijax.tracing.arrays import chunked_map, corners, scatter
 from ipijax.tracing.compiler import compiled
+from ipijax.tracing.types import (
+    Action,
+    Array,
+    Count,
+    Flag,
+    Scalar,
+    State,
+)
 
 # Each window ends in an interpolation, which blurs, and holds one action, which is blunt. The two
 # errors balance when it crosses this many cells for each root of the nodes on an axis.
@@ -33,6 +41,16 @@ _CLOSING_SHARE = 0.3
 # The cost of leaving the domain by its whole width, and of meeting NaN, in typical values.
 _LEAVING, _FORBIDDEN = 10.0, 100.0
 _CHUNK = 2**15
+
+
+class Schedule(Protocol):
+    """What this source asks of its fitter."""
+
+    level: Scalar
+
+    def lengthening(self, rounds: Count) -> Scalar: ...
+
+    def closing(self, rounds: Count) -> Flag: ...
 
 
 class _Choice(NamedTuple):
@@ -46,34 +64,35 @@ class LookAhead(Source[Method]):
     def prepare(self, plant: Plant, method: Method) -> Array:
         return _durations(*jax.lax.stop_gradient((plant, method)))
 
-    def blank_actions(self, basis: Critic, actions: int) -> Any:
+    def blank_actions(self, basis: Critic, actions: int) -> PyTree:
         return basis.init(actions)
 
     def supply(self, plant: Plant, method: Method, prepared: Array, request: Request) -> Supply:
         plant, method, request = jax.lax.stop_gradient((plant, method, request))
         plan, grid, values = method.plan, method.basis, request.critic[:, 0]
         cells, typical = _cells(grid, values), plan.units.reward * plan.slow_time
-        normal, longest = prepared.T
-        lengths = normal * (longest / normal) ** plan.fitter.lengthening(request.rounds)
-        lengths *= jnp.where(plan.fitter.closing(request.rounds), _CLOSING_SHARE, 1)
-        floor = plan.fitter.level - _FORBIDDEN * typical
+        normal, longest, fitter = prepared[:, 0], prepared[:, 1], cast(Schedule, plan.fitter)
+        lengths = normal * (longest / normal) ** fitter.lengthening(request.rounds)
+        lengths *= jnp.where(fitter.closing(request.rounds), _CLOSING_SHARE, 1)
+        floor = fitter.level - _FORBIDDEN * typical
 
-        def window(x: Array, h: Array, u: Array) -> tuple[Array, Array]:
-            end, earned = held_step(plant, x, u, h, plan.stiff)
+        def window(x: State, h: Scalar, u: Action) -> tuple[Step, Scalar]:
+            """The step, and what it is worth beyond that: nothing, unless the run is over."""
+            motion = held_motion(plant, x, u, h, plan.stiff)
+            end, earned, keep = until_end(plant, motion, h)
             overshoot = jnp.max(jnp.abs(end - plan.domain.nearest(end)) / plan.domain.radius) / 2
-            return end, earned - _LEAVING * typical * overshoot
+            step = Step(end, earned - _LEAVING * typical * overshoot * (keep > 0), keep)
+            return step, _beyond_the_end(plant, x, motion.step, typical)
 
-        def node(x: Array, h: Array) -> tuple[Rows, Array]:
-            keep = jnp.exp(-plant.discount_rate * h)
-
-            def worth(u: Array) -> Array:
-                end, earned = window(x, h, u)
-                total = earned + keep * _interpolated(grid, cells, end)
+        def node(x: State, h: Scalar) -> tuple[Rows, Array]:
+            def worth(u: Action) -> Array:
+                (end, earned, keep), beyond = window(x, h, u)
+                total = earned + beyond + keep * _interpolated(grid, cells, end)
                 return jnp.where(jnp.isfinite(total), total, -jnp.inf)
 
             u = request.policy(x)
             u = jnp.where(request.frozen, u, _best(plant, method, worth, u, request.rounds))
-            end, earned = window(x, h, u)
+            end, earned, keep = window(x, h, u)[0]
             usable = jnp.isfinite(earned)
             weights = jnp.stack([1.0, jnp.where(usable, -keep, 0)])[:, None]
             points = jnp.stack([x, _equivalent(grid, cells, jnp.where(usable, end, x))])
@@ -83,6 +102,20 @@ class LookAhead(Source[Method]):
             node, plan.starts.states, lengths, chunk=_CHUNK, mesh=method.mesh
         )
         return Supply(rows, lengths, actions)
+
+
+def _beyond_the_end(plant: Plant, x: State, free: Step, typical: Scalar) -> Scalar:
+    """Where the run is over no action matters, but the policy nearby is interpolated from them.
+
+    So they act as if it went on for one more window, and make for the target's depths.
+    """
+    if (ending := plant.ending) is None:
+        return jnp.zeros(())
+    worth = free.earned + free.keep * ending.paid(free.end)
+    if ending.target is not None:
+        deeper = -typical * ending.target(free.end) / (jnp.abs(ending.target(x)) + 1e-30)
+        worth = jnp.where(ending.target(x) <= 0, deeper, worth)
+    return jnp.where(ending.over(x), worth, 0)
 
 
 @compiled
@@ -96,7 +129,7 @@ def _durations(plant: Plant, method: Method) -> Array:
         jnp.stack([plan.goal.action, plan.action_range.low, plan.action_range.high])
     )
 
-    def duration(x: Array, width: Array) -> Array:
+    def duration(x: State, width: Array) -> Array:
         speed = jnp.nanmean(jnp.abs(jax.vmap(plant.dynamics, (None, 0))(x, actions)), axis=0)
         jacobian = jax.jacfwd(plant.dynamics)(x, actions[0]) * radius[None, :] / radius[:, None]
         # The norm of the square bounds the fastest mode, and ignores a chain of integrators.
@@ -113,6 +146,7 @@ def _cells(grid: Grid, values: Array) -> Array:
 
     The difference is van Leer's harmonic mean of those at the cell's two ends, which vanishes
     beside a kink. Linear interpolation alone would charge each window for the value's curvature.
+    See https://doi.org/10.1016/0021-9991(74)90019-9.
     """
     table, n = values.reshape(grid.shape), len(grid.shape)
     columns = [jnp.roll(values, -corner) for corner in grid.corners]
@@ -131,7 +165,7 @@ def _cells(grid: Grid, values: Array) -> Array:
     return jnp.stack(columns, axis=1)
 
 
-def _interpolated(grid: Grid, cells: Array, x: Array) -> Array:
+def _interpolated(grid: Grid, cells: Array, x: State) -> Array:
     """The value at x with its curvature, as far as that makes no new peak."""
     cell, count = grid.locate(x), len(grid.corners)
     row = jnp.unstack(entry(cells, cell.node))
@@ -140,7 +174,7 @@ def _interpolated(grid: Grid, cells: Array, x: Array) -> Array:
     return jnp.minimum(blend(list(row[:count]), cell.shares) + bulge, peak)
 
 
-def _equivalent(grid: Grid, cells: Array, x: Array) -> Array:
+def _equivalent(grid: Grid, cells: Array, x: State) -> Array:
     """The point of x's cell where linear interpolation gives that value.
 
     A row that ends there is of second order, and still an average with positive weights.
@@ -156,7 +190,7 @@ def _equivalent(grid: Grid, cells: Array, x: Array) -> Array:
 
 
 def _best(
-    plant: Plant, method: Method, worth: Callable[[Array], Array], u: Array, rounds: Array
+    plant: Plant, method: Method, worth: Callable[[Array], Array], u: Action, rounds: Count
 ) -> Array:
     """An action at least as good as u: the best of a few far ones, refined along each axis.
 

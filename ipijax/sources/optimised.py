@@ -11,7 +11,6 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from ipijax.critics.rows import Rows
 from ipijax.flow.optimiser import Planner, Progress
@@ -23,6 +22,7 @@ from ipijax.problem.plant import Plant
 from ipijax.tracing.arrays import chunked_map
 from ipijax.tracing.types import (
     Action,
+    Array,
     Scalar,
     State,
 )
@@ -66,7 +66,7 @@ class Optimised(Source[Method]):
         until = _LONGEST_KICK * method.window * draws[:, 0] * (np.arange(len(draws)) >= count)
         kicks = jax.vmap(plan.action_range.at)(jnp.round(draws[:, 1:]))
 
-        def window(x: Array, kick: Array, until: Array) -> tuple[Array, ...]:
+        def window(x: State, kick: Array, until: Array) -> tuple[Array, ...]:
             def act(t: Scalar, z: State) -> Action:
                 return jnp.where(t < until, kick, request.policy(modes.lift(z)))
 
@@ -74,7 +74,8 @@ class Optimised(Source[Method]):
             found, costates = _improved(
                 planner, planner.begin(guess)._replace(total=planner.total(guess))
             )
-            values = jnp.where(jnp.isfinite(found.total), planner.returns(found.path), jnp.nan)
+            usable = jnp.isfinite(found.total) & (found.path.weights > 0)
+            values = jnp.where(usable, planner.returns(found.path), jnp.nan)
             states, visited = (jax.vmap(modes.lift)(path.states) for path in (found.path, guess))
             steps = states, found.path.actions, values, jax.vmap(modes.lift_slope)(costates)
             return found.total, planner.total(guess), visited, *(a[:kept] for a in steps)
@@ -106,7 +107,7 @@ def _improved(planner: Planner, first: Progress) -> tuple[Progress, Array]:
     return jax.lax.fori_loop(0, _SWEEPS + 1, advance, (first, first.path.states))
 
 
-def _leverage(plant: Plant, units: Units, x: Array, u: Array) -> Array:
+def _leverage(plant: Plant, units: Units, x: State, u: Action) -> Array:
     """L, such that a costate that is off by δ makes the greedy action lose |δ'L|² in unit time."""
     bend = -jnp.diagonal(jax.hessian(lambda u: plant.reward(x, u))(u))
     bend = jnp.fmax(bend, 2 * _LEAST_ACTION_COST * units.reward / units.action**2)

@@ -1,25 +1,30 @@
 """Swinging up two links by a motor at the elbow alone."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jaxtyping import PyTree
 
 from ipijax.problem.box import Box
 from ipijax.problem.penalties import QuadraticPenalty
 from ipijax.problem.problem import Problem
 from ipijax.problem.structure import Separable
+from ipijax.tracing.types import (
+    Action,
+    Array,
+    Numbers,
+    Scalar,
+    State,
+)
 
 
 def acrobot(
     *,
-    mass: Any = 1.0,
-    length: Any = 1.0,
-    damping: Any = 0.1,
-    g: Any = 9.81,
-    limit: Any = 10.0,
-    discount_rate: Any = 0.5,
+    mass: Numbers = 1.0,
+    length: Numbers = 1.0,
+    damping: Numbers = 0.1,
+    g: Numbers = 9.81,
+    limit: Scalar | float = 10.0,
+    discount_rate: Numbers = 0.5,
 ) -> Problem:
     """Two like rods. The state is (θ, φ, θ̇, φ̇): the first from upright, the second from the first.
 
@@ -37,7 +42,7 @@ def acrobot(
     )
 
 
-def _dynamics(x: Array, u: Array, args: Any) -> Array:
+def _dynamics(x: State, u: Action, args: PyTree) -> Array:
     """Torques are in units of a rod's mass times its length squared."""
     unit, sin, cos = args["mass"] * args["length"] ** 2, jnp.sin(x[1]), jnp.cos(x[1])
     upper, outer = (args["g"] / args["length"] * jnp.sin(a) / 2 for a in (x[0], x[0] + x[1]))
@@ -50,5 +55,5 @@ def _dynamics(x: Array, u: Array, args: Any) -> Array:
     return jnp.array([x[2], x[3], first, 3 * (elbow - shared * first)])
 
 
-def _state_reward(x: Array, args: Any) -> Array:
+def _state_reward(x: State, args: PyTree) -> Array:
     return 10 * (jnp.cos(x[0]) + jnp.cos(x[0] + x[1]) - 2) - 0.1 * (x[2] ** 2 + x[3] ** 2)

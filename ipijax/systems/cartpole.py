@@ -1,25 +1,30 @@
 """Swinging up a pole on a cart."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jaxtyping import PyTree
 
 from ipijax.problem.box import Box
 from ipijax.problem.penalties import QuadraticPenalty
 from ipijax.problem.problem import Problem
 from ipijax.problem.structure import Separable
+from ipijax.tracing.types import (
+    Action,
+    Array,
+    Numbers,
+    Scalar,
+    State,
+)
 
 
 def cartpole(
     *,
-    cart_mass: Any = 1.0,
-    pole_mass: Any = 0.1,
-    half_length: Any = 0.5,
-    g: Any = 9.8,
-    limit: Any = 10.0,
-    discount_rate: Any = 0.5,
+    cart_mass: Numbers = 1.0,
+    pole_mass: Numbers = 0.1,
+    half_length: Numbers = 0.5,
+    g: Numbers = 9.8,
+    limit: Scalar | float = 10.0,
+    discount_rate: Numbers = 0.5,
 ) -> Problem:
     """The state is (p, θ, ṗ, θ̇) with θ = 0 upright, and the action a force with |u| ≤ limit.
 
@@ -36,7 +41,7 @@ def cartpole(
     )
 
 
-def _dynamics(x: Array, u: Array, args: Any) -> Array:
+def _dynamics(x: State, u: Action, args: PyTree) -> Array:
     sin, cos, length = jnp.sin(x[1]), jnp.cos(x[1]), args["half_length"]
     total = args["cart_mass"] + args["pole_mass"]
     share = args["pole_mass"] / total
@@ -45,5 +50,5 @@ def _dynamics(x: Array, u: Array, args: Any) -> Array:
     return jnp.array([x[2], x[3], push - share * length * turn * cos, turn])
 
 
-def _state_reward(x: Array, args: Any) -> Array:
+def _state_reward(x: State, args: PyTree) -> Array:
     return -(10 * (1 - jnp.cos(x[1])) + x[0] ** 2 + 0.1 * x[2] ** 2 + 0.1 * x[3] ** 2)

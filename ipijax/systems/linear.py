@@ -1,31 +1,34 @@
 """The linear-quadratic regulator."""
 
-from typing import Any
-
 import numpy as np
-from jax import Array
+from jaxtyping import PyTree
 
 from ipijax.problem.box import Box
 from ipijax.problem.penalties import QuadraticPenalty
 from ipijax.problem.problem import Problem
 from ipijax.problem.structure import ControlAffine, Separable
 from ipijax.tracing.checks import as_floats
+from ipijax.tracing.types import (
+    Array,
+    Numbers,
+    State,
+)
 
 
-def lqr_problem(A: Any, B: Any, Q: Any, R: Any, discount_rate: Any = 0.0) -> Problem:
+def lqr_problem(
+    A: Numbers, B: Numbers, Q: Numbers, R: Numbers, discount_rate: Numbers = 0.0
+) -> Problem:
     """Minimise ∫ exp(−discount_rate·t) (x'Qx + u'Ru) dt subject to ẋ = Ax + Bu.
 
     The reward is the negative of that cost, so the value is −x'Px and the policy −Kx, with the P
     and K of python-control's ``lqr``. The states box is [−1, 1] on every axis. ``A``, ``B`` and
     ``Q`` are the entries of ``args``; ``R`` is the weight of the penalty.
     """
-    A, B, Q, R = (as_floats(value, name) for value, name in zip((A, B, Q, R), "ABQR", strict=True))
-    n = len(A) if A.ndim else 1
-    m = B.shape[1] if B.ndim == 2 else max(B.size // n, 1)
+    given = [as_floats(value, name) for value, name in zip((A, B, Q, R), "ABQR", strict=True)]
+    n = len(given[0]) if given[0].ndim else 1
+    m = given[1].shape[1] if given[1].ndim == 2 else max(given[1].size // n, 1)
     shaped = []
-    for name, matrix, shape in zip(
-        "ABQR", (A, B, Q, R), [(n, n), (n, m), (n, n), (m, m)], strict=True
-    ):
+    for name, matrix, shape in zip("ABQR", given, [(n, n), (n, m), (n, n), (m, m)], strict=True):
         if matrix.shape != shape and (
             matrix.ndim > 1 or matrix.size != max(shape) or min(shape) > 1
         ):
@@ -40,13 +43,13 @@ def lqr_problem(A: Any, B: Any, Q: Any, R: Any, discount_rate: Any = 0.0) -> Pro
     )
 
 
-def _drift(x: Array, args: Any) -> Array:
+def _drift(x: State, args: PyTree) -> Array:
     return args["A"] @ x
 
 
-def _coupling(x: Array, args: Any) -> Array:
+def _coupling(x: State, args: PyTree) -> Array:
     return args["B"]
 
 
-def _state_reward(x: Array, args: Any) -> Array:
+def _state_reward(x: State, args: PyTree) -> Array:
     return -x @ args["Q"] @ x

@@ -1,27 +1,31 @@
 """The torque-limited pendulum of the paper's section 5."""
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jaxtyping import PyTree
 
 from ipijax.problem.box import Box
 from ipijax.problem.penalties import SaturatingPenalty
 from ipijax.problem.problem import Problem
 from ipijax.problem.structure import ControlAffine, Separable
+from ipijax.tracing.types import (
+    Array,
+    Numbers,
+    State,
+)
 
 _LN_10 = math.log(10)
 
 
 def pendulum(
     *,
-    g: Any = 9.8,
-    damping: Any = 0.01,
-    limit: Any = 5.0,
-    height_reward: Any = 100.0,
-    weight: Any = 1.0,
-    discount_rate: Any = _LN_10,
+    g: Numbers = 9.8,
+    damping: Numbers = 0.01,
+    limit: Numbers = 5.0,
+    height_reward: Numbers = 100.0,
+    weight: Numbers = 1.0,
+    discount_rate: Numbers = _LN_10,
     variant: str = "paper",
 ) -> Problem:
     """θ̈ = g sin θ − damping·θ̇ − u cos θ, with θ = 0 upright and |u| ≤ limit.
@@ -41,11 +45,11 @@ def pendulum(
     )
 
 
-def _drift(x: Array, args: Any) -> Array:
+def _drift(x: State, args: PyTree) -> Array:
     return jnp.array([x[1], args["g"] * jnp.sin(x[0]) - args["damping"] * x[1]])
 
 
-def _state_reward(x: Array, args: Any) -> Array:
+def _state_reward(x: State, args: PyTree) -> Array:
     return args["height_reward"] * jnp.cos(x[0])
 
 

@@ -1,27 +1,31 @@
 """Bringing a quadrotor to a hover."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jaxtyping import PyTree
 
 from ipijax.problem.box import Box
 from ipijax.problem.problem import Problem
 from ipijax.tracing.checks import as_floats
+from ipijax.tracing.types import (
+    Action,
+    Array,
+    Numbers,
+    State,
+)
 
 _WEIGHTS = np.repeat([4, 2, 0.5, 0.05], 3)
 
 
 def quadrotor(
     *,
-    mass: Any = 0.5,
-    arm: Any = 0.175,
-    inertia: Any = (0.005, 0.005, 0.009),
-    drag: Any = 0.025,
-    g: Any = 9.81,
-    limit: Any = 2.5,
-    discount_rate: Any = 0.0,
+    mass: Numbers = 0.5,
+    arm: Numbers = 0.175,
+    inertia: Numbers = (0.005, 0.005, 0.009),
+    drag: Numbers = 0.025,
+    g: Numbers = 9.81,
+    limit: Numbers = 2.5,
+    discount_rate: Numbers = 0.0,
 ) -> Problem:
     """The state is position, roll, pitch and yaw, velocity, and the body's rates, in SI units.
 
@@ -40,7 +44,7 @@ def quadrotor(
     )
 
 
-def _dynamics(x: Array, u: Array, args: Any) -> Array:
+def _dynamics(x: State, u: Action, args: PyTree) -> Array:
     sin, cos, rates, inertia = jnp.sin(x[3:6]), jnp.cos(x[3:6]), x[9:], args["inertia"]
     yaw = (sin[0] * rates[1] + cos[0] * rates[2]) / cos[1]
     angles = [rates[0] + sin[1] * yaw, cos[0] * rates[1] - sin[0] * rates[2], yaw]
@@ -57,5 +61,5 @@ def _dynamics(x: Array, u: Array, args: Any) -> Array:
     return jnp.concatenate([x[6:9], jnp.stack(angles), push, spin])
 
 
-def _reward(x: Array, u: Array, args: Any) -> Array:
+def _reward(x: State, u: Action, args: PyTree) -> Array:
     return -_WEIGHTS @ x**2 - jnp.sum((u - args["mass"] * args["g"] / 4) ** 2)

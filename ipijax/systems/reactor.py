@@ -3,20 +3,28 @@
 The model is from Seborg, Edgar, Mellichamp and Doyle, "Process Dynamics and Control".
 """
 
-from typing import Any
-
 import jax.numpy as jnp
-from jax import Array
+from jaxtyping import PyTree
 
 from ipijax.problem.box import Box
 from ipijax.problem.problem import Problem
+from ipijax.tracing.types import (
+    Action,
+    Array,
+    Numbers,
+    State,
+)
 
 # The rise of temperature for each mol/L that reacts, in K.
 _HEATING = 5e4 / 239
 
 
 def reactor(
-    *, wanted: Any = 350.0, feed: Any = 350.0, cooling: Any = 500 / 239, discount_rate: Any = 0.0
+    *,
+    wanted: Numbers = 350.0,
+    feed: Numbers = 350.0,
+    cooling: Numbers = 500 / 239,
+    discount_rate: Numbers = 0.0,
 ) -> Problem:
     """The state is the concentration in mol/L and the temperature in K, and time is in minutes.
 
@@ -38,13 +46,13 @@ def _rate_constant(temperature: Array) -> Array:
     return 7.2e10 * jnp.exp(-8750 / temperature)
 
 
-def _dynamics(x: Array, u: Array, args: Any) -> Array:
+def _dynamics(x: State, u: Action, args: PyTree) -> Array:
     reacting = _rate_constant(x[1]) * x[0]
     warming = args["feed"] - x[1] + _HEATING * reacting + args["cooling"] * (u[0] - x[1])
     return jnp.array([1 - x[0] - reacting, warming])
 
 
-def _reward(x: Array, u: Array, args: Any) -> Array:
+def _reward(x: State, u: Action, args: PyTree) -> Array:
     wanted = args["wanted"]
     level = 1 / (1 + _rate_constant(wanted))
     jacket = wanted - (args["feed"] - wanted + _HEATING * (1 - level)) / args["cooling"]

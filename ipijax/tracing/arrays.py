@@ -3,15 +3,19 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.sharding import Mesh
+from jaxtyping import PyTree
 
 from ipijax.tracing.devices import spread_vmap
+from ipijax.tracing.types import (
+    Array,
+)
 
 CHUNK = 4096
 
@@ -19,7 +23,7 @@ CHUNK = 4096
 class Points(NamedTuple):
     """States, one a row, and the axes of their grid if they form one."""
 
-    states: Any
+    states: Array
     grid: tuple[Array, ...] | None = None
 
 
@@ -57,7 +61,7 @@ def points_in(low: Array, high: Array, counts: int | tuple[int, ...]) -> Points:
     return Points(lattice(axes), axes)
 
 
-def lattice(axes: Sequence[Any]) -> Any:
+def lattice(axes: Sequence[Any]) -> PyTree:
     """Every combination of the axes' values, one a row, with the last axis fastest."""
     xp = np if all(isinstance(axis, np.ndarray) for axis in axes) else jnp
     return xp.stack(xp.meshgrid(*axes, indexing="ij"), -1).reshape(-1, len(axes))
@@ -75,10 +79,10 @@ def over_axes(table: Array, matrices: Sequence[Any]) -> Array:
     return table
 
 
-def clip(value: Any, low: Any, high: Any) -> Array:
+def clip(value: Array, low: Array | float, high: Array | float) -> Array:
     """Like ``jnp.clip``, but a value exactly at a limit keeps its whole derivative."""
     on_host = all(isinstance(array, np.ndarray) for array in (value, low, high))
-    xp: Any = np if on_host else jnp
+    xp: ModuleType = np if on_host else jnp
     return xp.where(value < low, low, xp.where(value > high, high, value))
 
 
@@ -87,7 +91,7 @@ def at_limits(value: Array, low: Array, high: Array) -> Array:
     return jnp.where(value <= low, low, jnp.where(value >= high, high, value))
 
 
-def in_chunks(tree: Any, chunk: int) -> tuple[Any, np.ndarray]:
+def in_chunks(tree: PyTree, chunk: int) -> tuple[Any, np.ndarray]:
     """Fold the leading axis into equal chunks, padded by repeating the last row.
 
     Also returns a mask of shape (chunks, rows) that is false on the padding.
@@ -104,8 +108,8 @@ def in_chunks(tree: Any, chunk: int) -> tuple[Any, np.ndarray]:
 
 
 def chunked_map(
-    function: Callable[..., Any], *inputs: Any, chunk: int = CHUNK, mesh: Mesh | None = None
-) -> Any:
+    function: Callable[..., PyTree], *inputs: Any, chunk: int = CHUNK, mesh: Mesh | None = None
+) -> PyTree:
     """``vmap`` whose intermediate results take memory for one chunk on each device only."""
     rows, mapped = len(jax.tree.leaves(inputs)[0]), spread_vmap(function, mesh)
     chunk *= mesh.size if mesh else 1

@@ -1,10 +1,16 @@
 """Checks and conversions shared by the entry points."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
+
+from ipijax.tracing.types import (
+    Numbers,
+)
 
 
 def require_x64() -> None:
@@ -17,24 +23,24 @@ def require_x64() -> None:
         )
 
 
-def is_traced(tree: Any) -> bool:
+def is_traced(tree: PyTree) -> bool:
     """Whether any leaf belongs to one of JAX's transforms."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def is_transformed(tree: Any) -> bool:
+def is_transformed(tree: PyTree) -> bool:
     """Whether computing with ``tree`` gives traced results, as it always does under ``jit``."""
     return is_traced(tree) or is_traced(jax.lax.full((), 0.0))
 
 
-def constant(tree: Any) -> Any:
+def constant(tree: PyTree) -> PyTree:
     """The tree without derivatives.
 
     Under ``grad`` alone that makes it concrete again, so work on it reuses the programs that
     ordinary calls have compiled.
     """
 
-    def stopped(leaf: Any) -> Any:
+    def stopped(leaf: PyTree) -> PyTree:
         if not is_traced(leaf):
             return leaf
         leaf = jax.lax.stop_gradient(leaf)
@@ -43,7 +49,7 @@ def constant(tree: Any) -> Any:
     return jax.tree.map(stopped, tree)
 
 
-def as_floats(value: Any, name: str = "the value") -> Any:
+def as_floats(value: Numbers | None, name: str = "the value") -> PyTree:
     """A double-precision array, held by NumPy unless it is traced."""
     if is_traced(value):
         return jnp.asarray(value, float)
@@ -57,20 +63,20 @@ def as_floats(value: Any, name: str = "the value") -> Any:
         ) from None
 
 
-def optional_floats(value: Any) -> Any:
+def optional_floats(value: Numbers) -> PyTree:
     """`as_floats` for a setting that may be left out."""
     return None if value is None else as_floats(value, "This setting")
 
 
-def require_positive(value: Any, name: str) -> None:
+def require_positive(value: Numbers | None, name: str) -> None:
     """Raise unless a setting is left out, traced, or one finite positive number."""
     if value is None:
         return
-    if np.ndim(value) != 0 or not (is_traced(value) or 0 < value < np.inf):
+    if np.ndim(value) != 0 or not (is_traced(value) or 0 < np.asarray(value) < np.inf):
         raise ValueError(f"{name} must be one finite positive number, not {value}.")
 
 
-def as_count(value: Any, name: str, least: int = 1) -> int:
+def as_count(value: Numbers, name: str, least: int = 1) -> int:
     """A whole number of at least ``least``."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise TypeError(f"{name} must be a Python integer, not {value!r}.")
@@ -79,14 +85,14 @@ def as_count(value: Any, name: str, least: int = 1) -> int:
     return int(value)
 
 
-def as_counts(value: Any, name: str, least: int = 1) -> int | tuple[int, ...]:
+def as_counts(value: Numbers, name: str, least: int = 1) -> int | tuple[int, ...]:
     """One count, or one for each axis."""
     if np.ndim(value) == 0:
         return as_count(value, name, least)
-    return tuple(as_count(count, name, least) for count in value)
+    return tuple(as_count(count, name, least) for count in cast(Iterable[int], value))
 
 
-def per_axis(value: Any, axes: int, name: str) -> tuple[Any, ...]:
+def per_axis(value: Numbers, axes: int, name: str) -> tuple[Any, ...]:
     """Repeat one setting for every axis, or check that there is one for each."""
     if not isinstance(value, tuple):
         return (value,) * axes

@@ -1,7 +1,8 @@
 """Compiling the core.
 
 Ordinary calls are compiled with options, one of which turns off the faulty pass that
-`ipijax.tracing.guard` describes. Under a user's transform no option can be set, and the guard stands in.
+`ipijax.tracing.guard` describes. Under a user's transform no option can be set, and the guard
+stands in.
 """
 
 import functools
@@ -11,12 +12,15 @@ from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jaxtyping import PyTree
 
 from ipijax.tracing.checks import is_transformed
 from ipijax.tracing.guard import guarded
+from ipijax.tracing.types import (
+    Array,
+)
 
-_F = TypeVar("_F", bound=Callable[..., Any])
+_F = TypeVar("_F", bound=Callable[..., PyTree])
 
 _CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
@@ -37,7 +41,7 @@ def compiled(function: _F, static: tuple[str, ...] = (), light: bool = False) ->
     )
 
     @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: PyTree, **kwargs: Any) -> PyTree:
         return (nested if is_transformed((args, kwargs)) else outermost())(*args, **kwargs)
 
     return cast(_F, call)

@@ -1,10 +1,10 @@
 """Spreading a batch over a mesh of devices. XLA does the scheduling."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import PyTree
 
 
 def automatic(mesh: Mesh | None) -> Mesh | None:
@@ -18,22 +18,22 @@ def automatic(mesh: Mesh | None) -> Mesh | None:
     return Mesh(mesh.devices.ravel(), ("batch",), axis_types=(AxisType.Auto,))
 
 
-def spread(tree: Any, mesh: Mesh | None) -> Any:
+def spread(tree: PyTree, mesh: Mesh | None) -> PyTree:
     """Ask for every leaf's leading axis to be divided among the devices."""
     return _constrained(tree, mesh, PartitionSpec("batch"))
 
 
-def gathered(tree: Any, mesh: Mesh | None) -> Any:
+def gathered(tree: PyTree, mesh: Mesh | None) -> PyTree:
     """Ask for every device to hold all of every leaf."""
     return _constrained(tree, mesh, PartitionSpec())
 
 
-def spread_vmap(function: Callable[..., Any], mesh: Mesh | None) -> Callable[..., Any]:
+def spread_vmap(function: Callable[..., PyTree], mesh: Mesh | None) -> Callable[..., PyTree]:
     """``vmap``, with each device taking a share of the batch."""
     return lambda *inputs: gathered(spread(jax.vmap(function)(*spread(inputs, mesh)), mesh), mesh)
 
 
-def _constrained(tree: Any, mesh: Mesh | None, layout: PartitionSpec) -> Any:
+def _constrained(tree: PyTree, mesh: Mesh | None, layout: PartitionSpec) -> PyTree:
     return (
         tree
         if mesh is None

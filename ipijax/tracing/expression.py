@@ -8,18 +8,21 @@ the values that it closes over.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.extend import core
+from jaxtyping import PyTree
 
 from ipijax.tracing.checks import is_traced
 from ipijax.tracing.quick import QUICK
 from ipijax.tracing.small_solves import written_out
+from ipijax.tracing.types import (
+    Array,
+)
 
 _LINEAR = frozenset(
     {"add", "add_any", "sub", "neg", "concatenate", "stack", "unstack", "split", "slice", "pad"}
@@ -260,17 +263,26 @@ def _fingerprint(item: Any, rules: bool = True) -> Any:
 _run = jax.jit(lambda formula, *operands: formula.run(*operands), static_argnums=(0, 4))
 
 
+class Term(Protocol):
+    """An `Expression`, or a function that is built on one."""
+
+    @property
+    def formula(self) -> Formula: ...
+
+    def __call__(self, x: Array, u: Array, /) -> Array: ...
+
+
 class Expression(eqx.Module):
     """A traced function of one or two vectors. It no longer needs the function it came from."""
 
     formula: Formula = eqx.field(static=True)
     shape: tuple[int, ...] = eqx.field(static=True)
-    scalars: Any
+    scalars: Array
     arrays: tuple[Any, ...]
     parameters: tuple[Any, ...]
 
     def __init__(
-        self, function: Callable[..., Any], lengths: Sequence[int], parameters: Any = None
+        self, function: Callable[..., PyTree], lengths: Sequence[int], parameters: PyTree = None
     ):
         """Trace ``function(*vectors, parameters)`` for vectors of the given lengths."""
         numbers, rest = eqx.partition(parameters, eqx.is_array)

@@ -1,23 +1,27 @@
 """The callables that users get: lists and batches in, compiled, safe to close over."""
 
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from ipijax.tracing.arrays import CHUNK, chunked_map
-from ipijax.tracing.checks import as_floats, require_x64
+from ipijax.tracing.arrays import CHUNK, chunked_map, clip
+from ipijax.tracing.checks import as_floats, is_traced, require_x64
 from ipijax.tracing.compiler import compiled
+from ipijax.tracing.types import (
+    Array,
+    Numbers,
+    Scalar,
+)
 
 
 @compiled
 def _apply(single: Callable[..., Array], *points: Array) -> Array:
     def checked(*point: Array) -> Array:
         # A search over actions would turn a dead sensor's NaN into an action.
-        return jnp.where(jnp.isnan(jnp.concatenate(point)).any(), jnp.nan, single(*point))
+        result, dead = single(*point), jnp.isnan(jnp.concatenate(point)).any()
+        return result & ~dead if result.dtype == bool else jnp.where(dead, jnp.nan, result)
 
     batch = jnp.broadcast_shapes(*(point.shape[:-1] for point in points))
     if not batch:
@@ -34,23 +38,32 @@ class StateFunction(eqx.Module):
         single: The function of one point, a pytree with array leaves.
         states: The length of a state.
         actions: The length of an action, if the function takes one.
+        horizon: If set, the function also takes the time, and ``single`` takes the state with the
+            time to go appended.
     """
 
     single: Callable[..., Array]
     states: int = eqx.field(static=True)
     actions: int | None = eqx.field(static=True, default=None)
-    batch_marker: Any = eqx.field(default_factory=lambda: np.zeros(()))
+    horizon: Scalar | None = None
+    batch_marker: Array = eqx.field(default_factory=lambda: np.zeros(()))
 
-    def __call__(self, x: Any, u: Any = None) -> Array:
+    def __call__(self, x: Numbers, u: Numbers | None = None, t: Numbers | None = None) -> Array:
         require_x64()
         if np.ndim(self.batch_marker):
             raise ValueError(
                 f"This is a batch of {np.shape(self.batch_marker)} solutions. Query it under vmap: "
                 "jax.vmap(lambda s: s.value(x))(solutions)."
             )
+        if self.horizon is not None and t is None:
+            u, t = None, 0.0 if u is None else u
+        if t is not None and self.horizon is None:
+            raise TypeError("This function takes no time, since its problem has no horizon.")
         if (u is None) != (self.actions is None):
             raise TypeError("This function takes " + ("(x)." if u is not None else "(x, u)."))
         points = [_points(x, self.states, "state")]
+        if self.horizon is not None:
+            return _apply(_AtTime(self.single, self.horizon), *points, _times(t, self.horizon))
         if self.actions is not None:
             points.append(_points(u, self.actions, "action"))
         return _apply(self.single, *points)
@@ -66,7 +79,23 @@ class StateFunction(eqx.Module):
         return f"StateFunction({type(self.single).__name__}, states={self.states})"
 
 
-def _points(value: Any, length: int, name: str) -> Array:
+class _AtTime(eqx.Module):
+    single: Callable[..., Array]
+    horizon: Scalar
+
+    def __call__(self, x: Array, t: Array) -> Array:
+        return self.single(jnp.append(x, self.horizon - clip(t, 0.0, self.horizon)))
+
+
+def _times(value: Numbers | None, horizon: Scalar) -> Array:
+    """Compiled code cannot refuse a time, and holds it at the nearer end."""
+    t = as_floats(value, "t")
+    if not is_traced((t, horizon)) and np.any(np.abs(2 * t / horizon - 1) > 1 + 1e-9):
+        raise ValueError(f"t must lie between 0 and the horizon, {horizon}, but is {t}.")
+    return t[..., None]
+
+
+def _points(value: Numbers | None, length: int, name: str) -> Array:
     points = as_floats(value, f"The {name}")
     if points.ndim == 0 and length == 1:
         return points.reshape(1)

@@ -14,8 +14,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 from jax.extend import core, linear_util
+from jaxtyping import PyTree
+
+from ipijax.tracing.types import (
+    Array,
+)
 
 _SUMS = ("reduce_sum", "dot_general")
 
@@ -23,11 +27,11 @@ _SUMS = ("reduce_sum", "dot_general")
 _REWRITTEN: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
-def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
+def guarded(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """The function with all its sums protected: in loops, branches and derivative rules too."""
 
     @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: PyTree, **kwargs: Any) -> Any:
         program, shapes = jax.make_jaxpr(lambda: function(*args, **kwargs), return_shape=True)()
         results = core.jaxpr_as_fun(_protected(program))()
         return jax.tree.unflatten(jax.tree.structure(shapes), results)

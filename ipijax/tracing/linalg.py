@@ -7,10 +7,12 @@ from typing import NamedTuple, TypeVar, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jaxtyping import PyTree
 
 from ipijax.tracing.compiler import total
+from ipijax.tracing.types import (
+    Array,
+)
 
 #: Up to this size plain arithmetic vectorises over a batch, where LAPACK makes a call for each.
 MOST_WRITTEN_OUT = 9

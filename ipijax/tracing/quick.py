@@ -6,7 +6,10 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+
+from ipijax.tracing.types import (
+    Array,
+)
 
 
 @jax.custom_jvp

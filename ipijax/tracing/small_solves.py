@@ -11,10 +11,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.extend import core
 
 from ipijax.tracing.linalg import MOST_WRITTEN_OUT, written_inverse
+from ipijax.tracing.types import (
+    Array,
+)
 
 
 def written_out(eqn: core.JaxprEqn) -> core.ClosedJaxpr | None:

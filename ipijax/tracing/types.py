@@ -6,6 +6,7 @@ from typing import TypeAlias
 import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int, PyTree
+from numpy.typing import ArrayLike
 
 #: Concrete numbers stay in NumPy, where making them compiles nothing.
 Array: TypeAlias = jax.Array | np.ndarray
@@ -22,3 +23,7 @@ Parameters: TypeAlias = PyTree[Float[Array, "..."]]
 
 Policy: TypeAlias = Callable[[State], Action]
 Value: TypeAlias = Callable[[State], Scalar]
+
+#: What a user may give for an array: also a number, or nested lists of them.
+Numbers: TypeAlias = ArrayLike
+UserFunction: TypeAlias = Callable[[State], Numbers]

@@ -1,20 +1,24 @@
 """The test bench: common starts, from which every controller for a problem is simulated alike."""
 
-from collections.abc import Callable
 from typing import Any, Self
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from ipijax.flow.paths import MOST_STEPS, SEGMENT_ENDS, Paths, follow
 from ipijax.flow.segment import Precision
+from ipijax.problem.barrier import Barrier
 from ipijax.problem.box import Box
 from ipijax.problem.goal import Units
 from ipijax.problem.modes import Modes
 from ipijax.problem.plant import Plant
 from ipijax.tracing.arrays import corners, scatter
+from ipijax.tracing.types import (
+    Array,
+    Policy,
+    Scalar,
+)
 
 #: The accuracy of simulation that suffices unless the value is nearly exact.
 ROUGH = 1e-5
@@ -38,10 +42,11 @@ class Bench(eqx.Module):
     plant: Plant
     action_range: Box
     units: Units
-    slow_time: Any
+    slow_time: Scalar
     stiff: bool = eqx.field(static=True)
     two_speed: bool = eqx.field(static=True)
     modes: Modes
+    barrier: Barrier
     count: int = eqx.field(static=True)
 
     @classmethod
@@ -50,7 +55,9 @@ class Bench(eqx.Module):
         few = recipe or (plant.linear_quadratic and plant.states.size > _LARGE)
         count = _FEW_STARTS if few else _STARTS
         times = scales.slow_time, scales.stiff, scales.two_speed
-        return cls(plant, scales.action_range, scales.units, *times, scales.modes, count)
+        return cls(
+            plant, scales.action_range, scales.units, *times, scales.modes, scales.barrier, count
+        )
 
     def starts(self, seed: int = 1) -> Array:
         box = self.plant.states
@@ -59,10 +66,10 @@ class Bench(eqx.Module):
 
     def follow(
         self,
-        policy: Callable[[Array], Array],
+        policy: Policy,
         starts: Array | None = None,
         accuracy: float = ROUGH,
-        least_scale: Any = None,
+        least_scale: Scalar | None = None,
         most_steps: int = MOST_STEPS,
     ) -> Paths:
         """Closed-loop paths, by default from the common starts."""
@@ -72,11 +79,11 @@ class Bench(eqx.Module):
         precision = Precision(self.units.time, np.array(accuracy), least)
         return follow(self.plant, policy, starts, precision, np.array(most_steps), self.stiff)
 
-    def relevant(self, paths: Paths) -> Any:
+    def relevant(self, paths: Paths) -> Array:
         """Which of the paths' states matter to the value in the box."""
         decay = self.plant.discount_rate * self.units.time * np.append(0.0, SEGMENT_ENDS)
         return (paths.weights > 0) & (decay < -np.log(_RELEVANT))[:, None]
 
-    def mean(self, values: Array) -> Array:
+    def mean(self, values: Array, among: Array | None = None) -> Array:
         """The mean over the box of something that is known at the common starts."""
-        return (np if isinstance(values, np.ndarray) else jnp).mean(values[: self.count])
+        return jnp.mean(values[: self.count], where=None if among is None else among[: self.count])

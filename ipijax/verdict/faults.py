@@ -3,17 +3,21 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from ipijax.problem.box import Box
+from ipijax.problem.ending import Ending
 from ipijax.problem.penalties import QuadraticPenalty
 from ipijax.problem.plant import Plant
 from ipijax.tracing.arrays import numbers, scatter
 from ipijax.tracing.compiler import compiled_with
+from ipijax.tracing.types import (
+    Array,
+    Flag,
+)
 from ipijax.verdict.result import MESSAGES, Code
 
 
-def first_fault(*pairs: tuple[Array, Code]) -> Array:
+def first_fault(*pairs: tuple[Flag | np.bool_, Code]) -> Array:
     """The code of the first condition that holds, or success."""
     return jnp.select([held for held, _ in pairs], [int(code) for _, code in pairs], 0)
 
@@ -22,7 +26,11 @@ def refuse_faults(plant: Plant, action_range: Box, needs_affine: bool) -> None:
     """Raise for any fault that `inspect` finds."""
     code, x, u = jax.device_get(inspect(plant, action_range, needs_affine))
     if code != Code.SUCCESS:
-        located = code in (Code.DYNAMICS_NOT_FINITE, Code.REWARD_NOT_FINITE)
+        located = code in (
+            Code.DYNAMICS_NOT_FINITE,
+            Code.REWARD_NOT_FINITE,
+            Code.CONDITION_NOT_FINITE,
+        )
         place = f" One such point is x = {numbers(x)}, u = {numbers(u)}." if located else ""
         raise ValueError(MESSAGES[Code(int(code))] + place)
 
@@ -45,13 +53,23 @@ def inspect(plant: Plant, action_range: Box, needs_affine: bool) -> tuple[Array,
         if needs_affine:
             bend = 0.3 * f(x, u) + 0.7 * f(x, other) - f(x, 0.3 * u + 0.7 * other)
             bent = jnp.any(jnp.abs(bend).max(0) > 1e-9 * jnp.abs(f(x, u)).max(0))
+    bad_condition, empty = jnp.zeros(len(x), bool), jnp.array(False)
+    ending = plant.ending or Ending(None, None, None)
+    for term in filter(None, (plant.constraints, ending.target, ending.reward)):
+        bad_condition |= ~jnp.isfinite(jax.vmap(term)(x).reshape(len(x), -1)).all(axis=1)
+    if ending.target is not None:
+        empty = jnp.greater(ending.target(ending.inside(plant.states)), 0) | jnp.all(
+            jax.vmap(ending.target)(x) <= 0
+        )
     code = first_fault(
         (~_well_formed(plant), Code.MALFORMED),
         (bad_dynamics.any(), Code.DYNAMICS_NOT_FINITE),
         (bad_reward.any(), Code.REWARD_NOT_FINITE),
+        (bad_condition.any(), Code.CONDITION_NOT_FINITE),
         (bent, Code.NOT_AFFINE),
+        (empty, Code.UNREACHED),
     )
-    where = jnp.argmax(2 * bad_dynamics + bad_reward)
+    where = jnp.argmax(4 * bad_dynamics + 2 * bad_reward + bad_condition)
     return code, x[where], u[where]
 
 

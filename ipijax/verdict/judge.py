@@ -1,20 +1,26 @@
 """The verdict on a value and a policy, from closed-loop paths that start at fresh points."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from ipijax.flow.paths import Paths
 from ipijax.flow.segment import Outcome
 from ipijax.problem.box import Box
 from ipijax.problem.plant import Plant
-from ipijax.tracing.arrays import numbers, rms, span
+from ipijax.tracing.arrays import numbers, span
 from ipijax.tracing.compiler import compiled_with, total
+from ipijax.tracing.types import (
+    Array,
+    Policy,
+    Scalar,
+    State,
+    Value,
+)
 from ipijax.verdict.bench import Bench
 from ipijax.verdict.faults import first_fault, inspect
 from ipijax.verdict.result import Code, Verdict
@@ -39,6 +45,10 @@ class Simulated(Verdict):
         low: The least of each state along the paths.
         high: The greatest.
         recovers: The multiple of the box, up to three, from which all paths tried came back.
+        feasible: The share of the box from which the policy keeps the constraints.
+        margin: The least of the constraints along any path from there.
+        arrives: The share of those paths that reach the target.
+        timed: Whether each state here has the time to go as a last entry.
         witness: The state that shows a failure, or else the start that was worst predicted.
     """
 
@@ -52,10 +62,15 @@ class Simulated(Verdict):
     low: Array
     high: Array
     recovers: Array
+    feasible: Scalar
+    margin: Scalar
+    arrives: Scalar
     witness: Array
+    timed: bool = eqx.field(static=True)
 
     def lines(self, domain: Box) -> list[tuple[str, str]]:
-        lqr, place = "", f"x = {numbers(self.witness)}"
+        lqr, place = "", f"x = {self._state(self.witness)}"
+        place += f" with {float(self.witness[-1]):.4g} to go" * self.timed
         if not np.isnan(self.lqr_return):
             earns = f"earns {float(self.lqr_return):.6g}"
             lqr = f"; clipped LQR {earns if np.isfinite(self.lqr_return) else 'is not admissible'}"
@@ -63,17 +78,25 @@ class Simulated(Verdict):
             return [("closed loop", f"fails from {place}{lqr}")]
         lines = []
         if not np.isnan(self.regret):
-            near = f"{float(self.local_regret):.2g} near where paths rest"
-            lines += [("regret", f"{float(self.regret):.2g} of the mean cost, and {near}")]
-        if int(self.code) in (Code.SUBOPTIMAL, Code.RUNAWAY, Code.WRONG_REST):
+            near = f", and {float(self.local_regret):.2g} near where paths rest"
+            near *= not (self.timed or self.arrives == 1)
+            lines += [("regret", f"{float(self.regret):.2g} of the mean cost{near}")]
+        if self.code == Code.UNSAFE:
+            lines += [("violation", f"from {place}")]
+        elif int(self.code) in (Code.SUBOPTIMAL, Code.RUNAWAY, Code.WRONG_REST):
             lines += [("beaten", f"most from {place}")]
         else:
             lines += [("worst error", f"{float(self.worst):.2g} of the value's range, at {place}")]
         lines += [
             ("residual", f"{float(self.residual):.2g} of the reward's range, rms at fresh points"),
             ("closed loop", f"mean return {float(self.mean_return):.6g}{lqr}"),
-            ("rest", self._resting()),
         ]
+        if not np.isnan(self.feasible):
+            margin = f"the least margin from there is {float(self.margin):.3g}"
+            lines += [("feasible", f"{float(self.feasible):.1%} of the box; {margin}")]
+        if not np.isnan(self.arrives):
+            lines += [("target", f"{float(self.arrives):.1%} of paths arrive")]
+        lines += [("rest", self._resting())] * (not (self.timed or self.arrives == 1))
         if not np.isnan(self.recovers):
             reach = (
                 f"from {float(self.recovers):g} times the box"
@@ -83,10 +106,13 @@ class Simulated(Verdict):
             lines += [("outside", f"all paths tried come back {reach}")]
         leaving = "no path leaves it"
         if self.leaves > 0:
-            extent = f"{numbers(self.low)} to {numbers(self.high)}"
+            extent = f"{self._state(self.low)} to {self._state(self.high)}"
             leaving = f"{float(self.leaves):.1%} of paths leave it, reaching {extent}"
-        region = f"{numbers(domain.low)} to {numbers(domain.high)}; {leaving}"
+        region = f"{self._state(domain.low)} to {self._state(domain.high)}; {leaving}"
         return lines + [("trusted", region)] * int(self.code == Code.SUCCESS)
+
+    def _state(self, x: State) -> str:
+        return numbers(x[: len(x) - self.timed])
 
     def _resting(self) -> str:
         if self.settles < 0.5:
@@ -108,11 +134,11 @@ def judge(
     bench: Bench,
     domain: Box,
     needs_affine: bool,
-    value: Callable[[Array], Array],
-    critic: Callable[[Array], Array],
-    policy: Callable[[Array], Array],
+    value: Value,
+    critic: Value,
+    policy: Policy,
     paths: Paths,
-    tolerance: Array,
+    tolerance: Scalar,
     fitted: bool,
 ) -> Simulated:
     """Judge the value as that of the policy. ``fitted`` says that the policy came from the value.
@@ -127,7 +153,7 @@ def judge(
 
 
 @compiled_with(light=True)
-def _at(value: Callable[[Array], Array], starts: Array) -> Array:
+def _at(value: Value, starts: Array) -> Array:
     return jax.vmap(value)(starts)
 
 
@@ -139,7 +165,7 @@ def _bare(bench: Bench) -> Bench:
 
 @compiled_with(light=True)
 def _claims(plant: Plant, value: Any, policy: Any, starts: Array) -> _Claims:
-    def claim(x: Array) -> _Claims:
+    def claim(x: State) -> _Claims:
         (predicted, costate), u = jax.value_and_grad(value)(x), policy(x)
         reward, change = plant.reward(x, u), total(costate * plant.dynamics(x, u))
         return _Claims(predicted, reward, reward + change - plant.discount_rate * predicted)
@@ -154,22 +180,35 @@ def _weigh(
     claims: _Claims,
     paths: Paths,
     fault: Array,
-    tolerance: Array,
+    tolerance: Scalar,
     fitted: Any,
 ) -> Simulated:
     box, inner = bench.plant.states, slice(bench.count)
-    miss, spread = jnp.abs(claims.predicted - paths.returns), span(paths.returns[inner])
-    finite = paths.outcomes == Outcome.FINITE
-    error = rms(miss[inner]) / spread
-    error = jnp.where(finite.all() & ~jnp.isnan(error), error, jnp.inf)
+    kept, finite, ending = paths.kept, paths.outcomes == Outcome.FINITE, bench.plant.ending
+    miss = jnp.where(kept, jnp.abs(claims.predicted - paths.returns), 0)
+    spread = span(jnp.where(kept, paths.returns, paths.returns[jnp.argmax(kept)])[inner])
+    error = jnp.sqrt(bench.mean(miss**2, kept)) / spread
+    error = jnp.where(paths.admissible & ~jnp.isnan(error), error, jnp.inf)
+    unmeasured = jnp.array(jnp.nan, float)
+    arrives: Scalar = unmeasured
+    unreached = jnp.array(False)
+    if ending is not None and ending.target is not None:
+        inside = jax.vmap(ending.target)(paths.ends) <= 0
+        arrives, outside = bench.mean(1.0 * inside, kept), ~jax.vmap(ending.over)(paths.states[0])
+        if ending.horizon is None:
+            endless = jnp.isin(paths.outcomes, np.array([Outcome.INFINITE_COST, Outcome.UNDECIDED]))
+            unreached = endless.any() | ~jnp.any(inside & outside & kept)
 
     def any_path(*outcomes: Outcome) -> list[tuple[Array, Code]]:
         return [(jnp.any(paths.outcomes == outcome), Code[outcome.name]) for outcome in outcomes]
 
-    broken = ~jnp.isfinite(claims.predicted).all()
+    broken = ~jnp.isfinite(claims.predicted).all(where=kept)
     code = first_fault(
         (broken & fitted, Code.NUMERICAL),  # Such a policy says nothing about the problem.
-        *any_path(Outcome.UNBOUNDED, Outcome.ESCAPES, Outcome.INFINITE_COST),
+        (~kept[inner].any(), Code.INFEASIBLE),
+        *any_path(Outcome.UNBOUNDED, Outcome.ESCAPES),
+        (unreached, Code.UNREACHED),
+        *any_path(Outcome.INFINITE_COST),
         (broken, Code.NUMERICAL),
         *any_path(Outcome.UNDEFINED, Outcome.UNDECIDED),
         (~(error <= tolerance), Code.INACCURATE),
@@ -177,36 +216,41 @@ def _weigh(
 
     seen = (bench.relevant(paths) & finite[None, :])[..., None]
     visited = jax.vmap(jax.vmap(box.wrap))(paths.states)
-    outside = jnp.abs(jax.vmap(jax.vmap(domain.normalise))(visited)) > 1 + 1e-9
+    leaves = jnp.abs(jax.vmap(jax.vmap(domain.normalise))(visited)) > 1 + 1e-9
     rest, gathered = commonest(box, paths.ends[inner], paths.settled[inner])
-    gravity = jnp.where(finite, -jnp.inf, -paths.outcomes)
-    unmeasured = jnp.array(jnp.nan, float)
+    gravity = jnp.where(finite | ~kept, -jnp.inf, -paths.outcomes)
     return Simulated(
         code=jnp.where(fault != Code.SUCCESS, fault, code),
         error=error,
         worst=jnp.max(miss) / spread,
-        residual=rms(claims.residual[inner]) / span(claims.reward[inner]),
-        mean_return=jnp.where(finite.all(), bench.mean(paths.returns), -jnp.inf),
+        residual=jnp.sqrt(bench.mean(claims.residual**2, kept))
+        / jnp.maximum(span(claims.reward[inner]), bench.units.reward),
+        mean_return=jnp.where(paths.admissible, bench.mean(paths.returns, kept), -jnp.inf),
         regret=unmeasured,
         local_regret=unmeasured,
         lqr_return=unmeasured,
-        settles=bench.mean(1.0 * paths.settled),
+        settles=bench.mean(1.0 * paths.settled, kept),
         rest=jnp.where(gathered > 0, rest, jnp.nan),
-        gathers=gathered / bench.count,
-        leaves=bench.mean(1.0 * (seen & outside).any(axis=(0, 2))),
+        gathers=gathered / kept[inner].sum(),
+        leaves=bench.mean(1.0 * jnp.any(seen & leaves, axis=(0, 2))),
         low=jnp.min(jnp.where(seen, visited, box.low[None, None]), axis=(0, 1)),
         high=jnp.max(jnp.where(seen, visited, box.high[None, None]), axis=(0, 1)),
         recovers=unmeasured,
-        witness=paths.states[0, jnp.argmax(jnp.where(finite.all(), miss, gravity))],
+        feasible=unmeasured,
+        margin=unmeasured,
+        arrives=arrives,
+        witness=paths.states[0, jnp.argmax(jnp.where(paths.admissible, miss, gravity))],
+        timed=bench.plant.timed,
     )
 
 
 @compiled_with(light=True)
-def with_contest(verdict: Simulated, contest: Contest, tolerance: Array) -> Simulated:
+def with_contest(verdict: Simulated, contest: Contest, tolerance: Scalar) -> Simulated:
     """The verdict after the rivals have run. With no tolerance, regret has no limit either."""
     limit = jnp.where(tolerance < jnp.inf, jnp.maximum(MOST_REGRET, tolerance), jnp.inf)
     admissible = jnp.isfinite(verdict.mean_return) & jnp.isin(verdict.code, _USABLE)
     lost = jnp.isin(verdict.code, np.array([Code.ESCAPES, Code.INFINITE_COST, Code.UNDEFINED]))
+    lost |= (verdict.code == Code.UNREACHED) & ~jnp.isfinite(verdict.mean_return)
     beaten, misplaced = admissible & (contest.regret > limit), contest.rest_gain > limit
     code = first_fault(
         ((lost & contest.all_held) | (beaten & contest.runs_away), Code.RUNAWAY),

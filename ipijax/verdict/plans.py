@@ -1,18 +1,18 @@
 """The trajectory optimiser as a rival: plans that owe nothing to any fitted value."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array
 
 from ipijax.flow.field import held_step
 from ipijax.flow.optimiser import Planner, Progress, Trajectory, growing_steps
 from ipijax.tracing.compiler import compiled
 from ipijax.tracing.linalg import times
 from ipijax.tracing.types import (
+    Array,
+    Scalar,
     State,
     States,
 )
@@ -41,8 +41,9 @@ class Optimised(NamedTuple):
     discount: Array
 
 
-def planner(bench: Bench, horizon: Array) -> Planner:
-    return Planner(bench.modes.reduce(bench.plant), bench.units, horizon * _STEPS, bench.two_speed)
+def planner(bench: Bench, horizon: Scalar) -> Planner:
+    plant = bench.modes.reduce(bench.barrier.soften(bench.plant))
+    return Planner(plant, bench.units, horizon * _STEPS, bench.two_speed)
 
 
 @compiled
@@ -51,7 +52,7 @@ def optimise(
 ) -> Optimised:
     """Improve a batch of guesses until a sweep gains less than ``enough`` for each."""
 
-    def advance(state: tuple[Progress, Array]) -> tuple[Progress, Array]:
+    def advance(state: tuple[Progress, jax.Array]) -> tuple[Progress, jax.Array]:
         return jax.vmap(lambda h, p: planner(bench, h).sweep(p))(horizons, state[0]), state[1] + 1
 
     def unfinished(state: tuple[Progress, Array]) -> Array:
@@ -63,24 +64,28 @@ def optimise(
     return jax.vmap(functools.partial(_replay, bench))(horizons, starts, found)
 
 
-def _replay(bench: Bench, horizon: Array, start: State, found: Progress) -> Optimised:
+def _replay(bench: Bench, horizon: Scalar, start: State, found: Progress) -> Optimised:
     """An optimiser exploits the error of its own steps; finer ones show what the plan earns."""
-    plant, steps, rate = bench.plant, horizon * _STEPS[:_KEPT], bench.plant.discount_rate
-    modes = bench.modes
+    plant, modes, steps = bench.plant, bench.modes, horizon * _STEPS[:_KEPT]
     plan = [part[:_KEPT] for part in (found.path.states, found.path.actions, found.gain)]
 
-    def advance(x: Array, now: tuple[Array, ...]) -> tuple[Array, Any]:
+    def advance(so_far: Optimised, now: tuple[Array, ...]) -> tuple[Optimised, State]:
         h, state, action, gain = now
-        u = plant.limit(action + times(gain, modes.project(x) - state))
-        end, earned = jax.lax.scan(
-            lambda x, _: held_step(plant, x, u, h, bench.two_speed), x, length=_SUBSTEPS
-        )
-        return end, (x, earned @ jnp.exp(-rate * h * np.arange(_SUBSTEPS)))
+        u = plant.limit(action + times(gain, modes.project(so_far.end) - state))
 
-    end, (states, earned) = jax.lax.scan(advance, start, (steps / _SUBSTEPS, *plan))
-    earned = earned @ jnp.exp(-rate * (steps.cumsum() - steps))
+        def substep(last: Optimised, _: None) -> tuple[Optimised, None]:
+            end, earned, keep = held_step(plant, last.end, u, h, bench.two_speed)
+            if plant.constraints is not None:
+                earned = jnp.where(plant.constraints(end).min() < 0, -jnp.inf, earned)
+            earned = last.earned + jnp.where(last.discount > 0, last.discount * earned, 0)
+            return Optimised(earned, end, last.discount * keep), None
+
+        return jax.lax.scan(substep, so_far, length=_SUBSTEPS)[0], so_far.end
+
+    first = Optimised(jnp.zeros(()), start, jnp.ones(()))
+    (earned, end, discount), states = jax.lax.scan(advance, first, (steps / _SUBSTEPS, *plan))
     # A replay that leaves its plan has met motion too fast for these steps, and proves nothing.
     strayed = jnp.abs(jax.vmap(modes.project)(states) - plan[0]) / modes.reduce(plant).states.radius
-    sound = jnp.isfinite(earned) & jnp.isfinite(end).all() & (strayed.max() < (_STRAYED if modes.basis is None else 1))
-    end = jnp.where(sound, end, states[0])
-    return Optimised(jnp.where(sound, earned, -jnp.inf), end, jnp.exp(-rate * steps.sum()))
+    near = strayed.max() < (_STRAYED if modes.basis is None else 1)
+    sound = jnp.isfinite(earned) & jnp.isfinite(end).all() & near
+    return Optimised(jnp.where(sound, earned, -jnp.inf), jnp.where(sound, end, start), discount)

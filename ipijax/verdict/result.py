@@ -40,6 +40,10 @@ class Code(enum.IntEnum):
     RUNAWAY = enum.auto()
     WRONG_REST = enum.auto()
     SUBOPTIMAL = enum.auto()
+    CONDITION_NOT_FINITE = enum.auto()
+    INFEASIBLE = enum.auto()
+    UNSAFE = enum.auto()
+    UNREACHED = enum.auto()
 
 
 MESSAGES = {
@@ -148,13 +152,31 @@ MESSAGES = {
         "it, across the box or near where it rests. It may still serve; the report says by how "
         "much it loses. Leave the basis to the solver, or raise the budget or the time limit."
     ),
+    Code.CONDITION_NOT_FINITE: (
+        "The constraints, the target or the terminal reward return NaN or infinity inside the "
+        "states Box. Mend the function, or shrink the Box to where it is defined."
+    ),
+    Code.INFEASIBLE: (
+        "No start is feasible: from every one that was tried, the policy breaks a constraint. "
+        "Check their signs (each must stay at or above zero), widen the action limits, or move the "
+        "states Box to where they can be kept."
+    ),
+    Code.UNSAFE: (
+        "The solver failed: a path breaks a constraint from a start that feasible accepts. Leave "
+        "the basis to the solver, or raise the budget."
+    ),
+    Code.UNREACHED: (
+        "The target is not reached: no state near the box lies in it, no path arrives, or without "
+        "a discount some path never does. Check its sign (it must be positive outside, and zero or "
+        "less inside), enlarge it, widen the action limits, or leave that start out of the Box."
+    ),
 }
 
 
 class Result(eqx.Module):
     """A code with a message. It compares equal to its `Code`."""
 
-    code: Any
+    code: Count
 
     @property
     def name(self) -> str:

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from ipijax.critics.improvement.regulated import Regulated
 from ipijax.flow.optimiser import Trajectory
@@ -22,11 +21,16 @@ from ipijax.tracing.arrays import scatter
 from ipijax.tracing.checks import is_traced
 from ipijax.tracing.compiler import compiled_with
 from ipijax.tracing.types import (
+    Array,
+    Scalar,
+    State,
     States,
 )
 from ipijax.verdict.bench import Bench
 from ipijax.verdict.plans import Optimised, optimise, planner
 
+# With three guesses each, these fill one batch of the common starts' size, which is compiled
+# already.
 _SAMPLED, _RESTS, _NEARBY = 48, 6, 16
 # Each start has three guesses: the policy's path, LQR's, and the policy's after a random kick.
 _GUESSES = 3
@@ -39,6 +43,9 @@ _LONGEST = 40.0
 _RESOLUTION = 1e-4
 # A rest clearly misses the goal if LQR from there saves this share of its cost.
 _CLEAR_SHARE = 0.25
+# A start from which a rival keeps the constraints, and the policy does not, counts as this share of
+# the mean cost. So the allowed regret lets 6% of the feasible set go, and no more.
+_LOST_START = 0.5
 
 
 class Contest(NamedTuple):
@@ -125,7 +132,7 @@ def commonest(box: Box, states: Array, counted: Array) -> tuple[Array, Array]:
     return box.wrap(states[best]), counts[best]
 
 
-def _distances(box: Box, states: Array, x: Array) -> Array:
+def _distances(box: Box, states: Array, x: State) -> Array:
     return jax.vmap(lambda y: jnp.max(jnp.abs(box.offset(y, x)) / box.radius))(states)
 
 
@@ -136,17 +143,21 @@ def _trials(bench: Bench, region: Box, goal: Array, paths: Paths, sampled: int) 
     scale = bench.mean(cost) + 1e-9 * bench.units.reward * bench.units.time
     # Rivals can gain only where there is cost, so costly starts are drawn more often. A failure
     # outweighs them all.
-    chances = (cost / scale + 0.5) * (np.arange(len(cost)) < bench.count)
+    inner = np.arange(len(cost)) < bench.count
+    chances = (cost / scale + 0.5) * inner
     chances = jnp.where(
         finite, chances if sampled < bench.count else 1.0 * (chances > 0), len(cost)
     )
+    if (constraints := bench.plant.constraints) is not None:
+        savable = (jax.vmap(constraints)(paths.states[0]).min(axis=1) >= 0) & inner
+        chances = jnp.where(paths.kept, chances, 0.5 * savable) + 1e-12 * inner
     order = jnp.argsort(cost)
     marks = (np.arange(sampled) + 0.5) / sampled * chances.sum()
     chosen = order[jnp.sum(jnp.cumsum(chances[order])[None, :] < marks[:, None], axis=1)]
     weights = chances.sum() / chances[chosen] / (sampled * bench.count)
 
     inside = jax.vmap(lambda x: jnp.all(region.nearest(x) == x) & (box.distance(x) < _AWAY))
-    ending = paths.settled | (finite & inside(paths.ends))
+    ending = paths.settled | (finite & ~paths.ended & inside(paths.ends))
     rest = jnp.where(ending.any(), commonest(box, paths.ends, ending)[0], box.centre)
 
     def farthest(apart: Array, _: None) -> tuple[Array, Array]:
@@ -159,14 +170,14 @@ def _trials(bench: Bench, region: Box, goal: Array, paths: Paths, sampled: int) 
     nearby = jax.vmap(lambda move: jnp.clip(rest + move * box.radius, *ends))(moves)
     astray = jnp.any(paths.settled & (_distances(box, paths.ends, goal) > _SAME))
     starts = jnp.vstack([paths.states[0, chosen], rest, others, nearby])
-    return _Trials(starts, chosen, weights, ending.any(), astray, scale)
+    return _Trials(starts, chosen, weights, jnp.any(ending), astray, scale)
 
 
 @compiled_with(light=True)
 def _guesses(
     bench: Bench, policy: Regulated, paths: Paths, trials: _Trials
 ) -> tuple[States, Trajectory, Array, Array]:
-    """The optimiser's starts and first paths, their horizons, and the gain that is not worth a sweep."""
+    """The optimiser's starts, first paths and horizons, and the gain that is not worth a sweep."""
     count, m = len(trials.starts), bench.action_range.size
     longest = _LONGEST * (bench.slow_time / 4 if bench.two_speed else bench.units.time)
     draws = scatter(count, m + 3)
@@ -176,8 +187,8 @@ def _guesses(
     own = jnp.clip(own, longest / _LONGEST, longest)
     horizons = jnp.concatenate([own, jnp.sqrt(own * longest), longest * (1 + draws[:, 0]) / 2])
 
-    def guess(kind: Any, draw: Any, x: Array, horizon: Array) -> Trajectory:
-        def act(time: Array, x: Array) -> Array:
+    def guess(kind: Any, draw: Array, x: State, horizon: Scalar) -> Trajectory:
+        def act(time: Array, x: State) -> Array:
             share, x = time / horizon, bench.modes.lift(x)
             sides = jnp.sign(jnp.sin(2 * np.pi * draw[3:] + 60 * draw[2] ** 2 * share))
             kick = bench.action_range.centre + bench.action_range.radius * sides * _HARDEST ** (
@@ -248,11 +259,16 @@ def _scored(
     before = jnp.append(best[trials.sampled], later[:extra])
     after = before
     if plans is not None:
-        planned = plans.earned + plans.discount * later[extra : extra + len(plans.end)]
+        rest = jnp.where(plans.discount > 0, later[extra : extra + len(plans.end)], 0)
+        planned = plans.earned + plans.discount * rest
         after = jnp.fmax(before, jnp.nanmax(planned.reshape(_GUESSES, -1), axis=0))
 
+    price: Scalar | float = jnp.inf
+    if bench.plant.constraints is not None:
+        price = _LOST_START * trials.scale / bench.mean(1.0 * paths.kept)
+
     def gain(better: Array, worse: Array) -> Array:
-        return jnp.where(better > worse, better - worse, 0)
+        return jnp.where(better > worse, jnp.where(jnp.isfinite(worse), better - worse, price), 0)
 
     found = trials.weights @ gain(after, before)[:sampled]
     best = best.at[trials.sampled].max(after[:sampled])
@@ -261,18 +277,27 @@ def _scored(
     # No cost is counted where the return is highest, which is at a rest if that is in the box.
     at_rest = jax.vmap(box.distance)(trials.starts[sampled:]) <= 1
     top = jnp.maximum(best.max(), jnp.max(jnp.where(at_rest, after[sampled:], -jnp.inf)))
-    admissible, floor = jnp.isfinite(paths.returns).all(), trials.scale * _RESOLUTION
-    scale = jnp.maximum(top - bench.mean(paths.returns) - known_gain - found, floor)
+    admissible, floor = paths.admissible, trials.scale * _RESOLUTION
+    own_cost = bench.mean(jnp.where(paths.kept, top - paths.returns, 0))
+    scale = jnp.maximum(own_cost - known_gain - found, floor)
 
-    gains = gain(after[sampled:], (own_later.returns + own_later.blur)[:extra])
-    gains = jnp.where(trials.resting & (own_later.outcomes[:extra] != Outcome.UNDECIDED), gains, 0)
+    given_up = bench.barrier.given_up(
+        bench.plant, trials.starts[sampled], bench.action_range.centre
+    )
+    gains = gain(after[sampled:], (own_later.returns + own_later.blur)[:extra] + given_up)
+    telling = own_later.kept & (own_later.outcomes != Outcome.UNDECIDED)
+    gains = jnp.where(trials.resting & telling[:extra], gains, 0)
     nearby = after[-_NEARBY:]
     local_cost = jnp.maximum(nearby.max(), after[sampled]) - nearby
     local_scale = jnp.mean(jnp.where(jnp.isfinite(nearby), local_cost, 0)) + _RESOLUTION * scale
-    tried = jnp.zeros(len(best), bool).at[trials.sampled].set(True)
+    tried = jnp.zeros(len(best), bool).at[trials.sampled].set(True) & paths.kept
     all_held = jnp.all(held | ~tried)
     worst = jnp.where(all_held, jnp.argmax(losses), jnp.argmax(tried & ~held))
-    lqr_return = jnp.where(jnp.isfinite(lqr_returns).all(), bench.mean(lqr_returns), -jnp.inf)
+    lqr_return = jnp.where(
+        jnp.isfinite(lqr_returns).all(where=paths.kept),
+        bench.mean(lqr_returns, paths.kept),
+        -jnp.inf,
+    )
     return Contest(
         regret=jnp.where(admissible, (known_gain + found) / scale, jnp.inf),
         local_regret=jnp.where(admissible, jnp.mean(gains[_RESTS:]) / local_scale, jnp.inf),

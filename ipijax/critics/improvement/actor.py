@@ -1,17 +1,19 @@
 """Improvement by gradient ascent through an actor network, appendix D.3."""
 
-from typing import Any
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
+from jaxtyping import PyTree
 
 from ipijax.critics import Basis, Critic
 from ipijax.problem.box import Box
 from ipijax.tracing.arrays import Points, clip
 from ipijax.tracing.compiler import total
+from ipijax.tracing.types import (
+    Array,
+    State,
+)
 
 
 class Actor(eqx.Module):
@@ -21,7 +23,7 @@ class Actor(eqx.Module):
     weights: Array
     limits: Box
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: State) -> Array:
         return _squashed(self.basis.apply(self.weights, x), self.limits)
 
 
@@ -64,7 +66,7 @@ def train(
         slopes = jax.jacfwd(lambda shift: gains(outputs + shift[None, :]))(jnp.zeros(limits.size))
         return pull_back(-slopes)[0]
 
-    def advance(state: tuple[Array, Any], _: None) -> tuple[tuple[Array, Any], None]:
+    def advance(state: tuple[Array, PyTree], _: None) -> tuple[tuple[Array, PyTree], None]:
         weights, memory = state
         value, gradient = loss(weights), slope(weights)
         update, memory = optimizer.update(

@@ -1,16 +1,18 @@
 """A fitted policy beyond the region where it was fitted."""
 
-from collections.abc import Callable
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from ipijax.problem.box import Box
 from ipijax.tracing.arrays import clip, scatter
 from ipijax.tracing.compiler import compiled_with
+from ipijax.tracing.types import (
+    Array,
+    Policy,
+    State,
+)
 
 
 class Continued(eqx.Module):
@@ -19,19 +21,19 @@ class Continued(eqx.Module):
     A fit may do anything outside its region: a polynomial soon changes sign, and bumps fade away.
     """
 
-    fitted: Callable[[Array], Array]
+    fitted: Policy
     region: Box
     gain: Array
     limits: Box
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: State) -> Array:
         inside = self.region.nearest(x)
         u = self.fitted(inside) - self.gain @ (x - inside)
         return clip(u, self.limits.low, self.limits.high)
 
 
 @compiled_with(light=True)
-def mean_gain(policy: Callable[[Array], Array], region: Box) -> Array:
+def mean_gain(policy: Policy, region: Box) -> Array:
     """The gain of the affine law that is nearest to the policy over the region.
 
     Where an action's effect changes sign, the gains of the two signs cancel.

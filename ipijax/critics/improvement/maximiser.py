@@ -7,12 +7,16 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from ipijax.problem.box import Box
 from ipijax.problem.plant import Plant
 from ipijax.tracing.arrays import at_limits, clip, corners, scatter
 from ipijax.tracing.linalg import eliminate
+from ipijax.tracing.types import (
+    Action,
+    Array,
+    Flag,
+)
 
 Objective = Callable[[Array], Array]
 
@@ -38,12 +42,12 @@ class Maximiser(eqx.Module):
 
     @staticmethod
     def of(plant: Plant, action_range: Box) -> "Maximiser":
-        """The maximiser over a plant's actions, whose limits may have moved past ``action_range``."""
+        """The maximiser over a plant's actions, whose limits may have moved past the range."""
         ends = plant.limit(action_range.low), plant.limit(action_range.high)
         action_range = eqx.tree_at(lambda box: (box.low, box.high), action_range, ends)
         return Maximiser(plant.actions, action_range, plant.bounded)
 
-    def __call__(self, objective: Objective, degree: float, apart: Any = False) -> Array:
+    def __call__(self, objective: Objective, degree: float, apart: Flag | bool = False) -> Array:
         """The maximiser of an objective that is a polynomial of at most this degree, if finite.
 
         ``apart`` says that a quadratic one is concave, and couples no two actions.
@@ -56,7 +60,7 @@ class Maximiser(eqx.Module):
         if not self.bounded:
             return summit
 
-        def quadratic(u: Array) -> Array:
+        def quadratic(u: Action) -> Array:
             return (slope + curvature @ (u - centre) / 2) @ (u - centre)
 
         starts = jnp.vstack([self._feasible(summit), self._corners()])
@@ -86,10 +90,10 @@ class Maximiser(eqx.Module):
         high = jnp.where(jnp.isfinite(self.limits.high), self.limits.high, self.action_range.high)
         return jax.vmap(lambda side: jnp.where(side, low, high))(corners(len(low), 32) > 0)
 
-    def _feasible(self, u: Array) -> Array:
+    def _feasible(self, u: Action) -> Array:
         return clip(u, self.limits.low, self.limits.high) if self.bounded else u
 
-    def _direction(self, objective: Objective, u: Array) -> Array:
+    def _direction(self, objective: Objective, u: Action) -> Array:
         """Newton's step in the actions that no limit holds."""
         slope, curvature = _expansion(objective, u)
         held = ((u <= self.limits.low) & (slope < 0)) | ((u >= self.limits.high) & (slope > 0))
@@ -102,7 +106,7 @@ class Maximiser(eqx.Module):
         """Projected Newton ascent from the best start."""
         low, high = self.limits.low, self.limits.high
 
-        def ascend(_: Any, u: Array) -> Array:
+        def ascend(_: Any, u: Action) -> Array:
             step = self._direction(objective, u)
             gap = jnp.where(step > 0, high - u, u - low)
             # Stopping at the first limit in the way always gains, even where projection loses.
@@ -111,7 +115,7 @@ class Maximiser(eqx.Module):
             trials = jax.vmap(lambda length: self._feasible(u + length * step))(lengths)
             return jax.lax.stop_gradient(_best(objective, trials))
 
-        def polish(_: Any, u: Array) -> Array:
+        def polish(_: Any, u: Action) -> Array:
             # Comparing values finds the summit to half the digits. Two plain Newton steps give
             # the rest, and by the implicit function theorem its first three derivatives.
             step = self._direction(objective, u)
@@ -128,7 +132,7 @@ def _best(objective: Objective, actions: Array) -> Array:
     return actions[jnp.argmax(jnp.where(jnp.isnan(values), -jnp.inf, values))]
 
 
-def _expansion(objective: Objective, u: Array) -> tuple[Array, Array]:
+def _expansion(objective: Objective, u: Action) -> tuple[Array, Array]:
     curvature, slope = jax.jacfwd(lambda u: (jax.grad(objective)(u),) * 2, has_aux=True)(u)
     return slope, curvature
 

@@ -6,7 +6,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from ipijax.critics import Basis, Critic
 from ipijax.critics.improvement.maximiser import Maximiser
@@ -14,20 +13,27 @@ from ipijax.problem.box import Box
 from ipijax.problem.plant import Plant
 from ipijax.tracing.arrays import at_limits, scatter
 from ipijax.tracing.compiler import total
+from ipijax.tracing.types import (
+    Action,
+    Array,
+    Flag,
+    Parameters,
+    State,
+)
 
 
 class Greedy(eqx.Module):
     """argmax R(x, u) + ∇v(x)·f_c(x, u), equation (26), in the closed form (30) where it holds."""
 
     basis: Critic
-    critic: Any
+    critic: Parameters
     plant: Plant
     maximiser: Maximiser
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: State) -> Array:
         plant, costate = self.plant, self.basis.slope(self.critic, x)
 
-        def gain(u: Array) -> Array:
+        def gain(u: Action) -> Array:
             return total(costate * plant.coupling(x, u))
 
         if plant.penalty is not None and plant.coupling.formula.degree(1) <= 1:
@@ -37,7 +43,7 @@ class Greedy(eqx.Module):
             lambda u: plant.reward(x, u) + gain(u), plant.action_degree, self._apart()
         )
 
-    def _apart(self) -> Any:
+    def _apart(self) -> Flag | bool:
         """Whether the actions may be chosen one by one, which is so for all states or none."""
         plant, m = self.plant, self.plant.actions.size
         if m == 1 or plant.coupling.formula.degree(1) > 1 or plant.action_degree > 2:
@@ -54,12 +60,12 @@ class FromSlope(eqx.Module):
     """σ(c(x)), equation (53), where c(x) is the critic times a scale for each action."""
 
     basis: Critic
-    critic: Any
+    critic: Parameters
     scale: Array
     penalty: Any
     maximiser: Maximiser
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: State) -> Array:
         slope = self.scale * self.basis.apply(self.critic, x)[1:]
         return self.maximiser.separable(slope, self.penalty)
 
@@ -69,11 +75,11 @@ class BestOfTable(eqx.Module):
 
     basis: Critic
     action_basis: Basis
-    critic: Any
+    critic: Parameters
     scale: Array
     maximiser: Maximiser
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: State) -> Array:
         table = self.scale * self.basis.apply(self.critic, x)[-self.action_basis.count :]
         maximiser, degree = self.maximiser, self.action_basis.polynomial_degree
         if degree > 2:  # Such a fit says nothing beyond the actions that were tried.
@@ -88,7 +94,7 @@ class Tabled(eqx.Module):
     actions: Array
     limits: Box
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: State) -> Array:
         return at_limits(self.basis.apply(self.actions, x), self.limits.low, self.limits.high)
 
 
@@ -99,10 +105,10 @@ class Either(eqx.Module):
     first: Any
     second: Any
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: State) -> Array:
         return _either(self, x)
 
 
 @jax.jit
-def _either(choice: Either, x: Array) -> Array:
+def _either(choice: Either, x: State) -> Array:
     return jax.lax.cond(choice.use_first, lambda x: choice.first(x), lambda x: choice.second(x), x)

@@ -1,14 +1,12 @@
 """A fitted policy, completed by the Riccati gain where a fit is least to be trusted."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from ipijax.critics.improvement.continued import Continued, mean_gain
 from ipijax.problem.box import Box
@@ -16,6 +14,11 @@ from ipijax.problem.regulator import Regulator
 from ipijax.tracing.arrays import clip, directions, scatter
 from ipijax.tracing.checks import constant, is_traced
 from ipijax.tracing.compiler import compiled_with
+from ipijax.tracing.types import (
+    Array,
+    Policy,
+    State,
+)
 
 # Distances from the goal at which to compare the two policies, in half-widths of the box.
 _RADII = 2.0 ** -np.arange(3.0, 21)
@@ -36,18 +39,18 @@ class Regulated(eqx.Module):
             adds none of its own, and those of the fit stay true near the goal.
     """
 
-    fitted: Callable[[Array], Array]
+    fitted: Policy
     regulator: Regulator
     radius: Any
     region: Box
-    held: Callable[[Array], Array] | None = None
+    held: Policy | None = None
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: State) -> Array:
         return jax.lax.cond(
             self.radius < jnp.inf, lambda x: self._blended(x), lambda x: self.regulator(x), x
         )
 
-    def _blended(self, x: Array) -> Array:
+    def _blended(self, x: State) -> Array:
         regulator, u = self.regulator, self.fitted(x)
         box, limits = regulator.states, regulator.actions
         squared = jnp.sum((box.offset(x, regulator.state) / box.radius) ** 2)
@@ -62,7 +65,7 @@ class Regulated(eqx.Module):
         return dataclasses.replace(self, radius=np.array(np.inf))
 
 
-def unregulated(policy: Callable[[Array], Array], regulator: Regulator) -> Regulated:
+def unregulated(policy: Policy, regulator: Regulator) -> Regulated:
     """The policy exactly as it is, with the regulator beside it as a rival."""
     box = regulator.states
     return Regulated(
@@ -70,32 +73,28 @@ def unregulated(policy: Callable[[Array], Array], regulator: Regulator) -> Regul
     )
 
 
-def regulated(
-    fitted: Callable[[Array], Array], regulator: Regulator, region: Box, radius: Any = None
-) -> Regulated:
+def regulated(fitted: Policy, regulator: Regulator, region: Box, radius: Any = None) -> Regulated:
     """The policy handed over to the regulator at this radius, or where the two agree best.
 
     Beyond the region it goes on with the Riccati gain, or if there is none with its own.
     """
     best, gain = _joints(*constant((fitted, regulator, region)))
     whole = Continued(fitted, region, gain, regulator.actions)
-    radius = best if radius is None else radius * regulator.exists
+    radius = best if radius is None else clip(radius * regulator.exists, 0.0, regulator.reach)
     return Regulated(
         whole, regulator, radius, region, constant(whole) if is_traced(fitted) else None
     )
 
 
 @compiled_with(light=True)
-def _joints(
-    fitted: Callable[[Array], Array], regulator: Regulator, region: Box
-) -> tuple[Array, Array]:
+def _joints(fitted: Policy, regulator: Regulator, region: Box) -> tuple[Array, Array]:
     """The radius of the hand-over, and the gain beyond the region."""
     own = mean_gain(fitted, region)
     gain = jnp.where(regulator.exists, regulator.steers * regulator.gain, own)
-    return _handover(fitted, regulator), gain
+    return jnp.minimum(_handover(fitted, regulator), regulator.reach), gain
 
 
-def _handover(fitted: Callable[[Array], Array], regulator: Regulator) -> Array:
+def _handover(fitted: Policy, regulator: Regulator) -> Array:
     """Closer in, the fit's error parts the two policies; further out, the plant's nonlinearity."""
     box = regulator.states
     slanted = 2 * scatter(4, box.size) - 1

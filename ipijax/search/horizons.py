@@ -1,0 +1,57 @@
+"""How far, and in how many steps, the value and `feasible` follow the closed loop."""
+
+import dataclasses
+
+import numpy as np
+
+from ipijax.interfaces.plan import Horizon
+from ipijax.problem.plant import Plant
+from ipijax.search.attempt import Attempt, Task, judged
+from ipijax.search.progress import Progress
+from ipijax.search.standings import error
+from ipijax.tracing.types import (
+    Scalar,
+)
+from ipijax.verdict.result import Code
+
+# A value that looks ahead follows the loop until all but this share of each return is earned.
+_LEFT_TO_CRITIC = 1e-3
+# Its steps in each time scale, first and at the finest.
+_STEP_RATES = (16, 128)
+_MOST_STEPS = 2**14
+# A path within this many half-widths of its end has no more edges to meet.
+_ARRIVED = 0.02
+
+
+def looking_ahead(task: Task, best: Attempt, progress: Progress) -> Attempt:
+    """The attempt with a value that follows the closed loop before it asks the critic."""
+    duration = np.max(best.paths.settling_times(best.method.plan.units.time, _LEFT_TO_CRITIC))
+    tried = [best] if task.plant.constraints is None else []
+    for rate in _STEP_RATES:
+        horizon = _horizon(best, task.plant, duration, rate)
+        tried += [judged(task, best._replace(method=best.method.with_plan(horizon=horizon)))]
+        progress.stage(f"value looks ahead {horizon.steps} steps: error {error(tried[-1]):.2g}")
+        if error(tried[-1]) <= task.tolerance / 2:
+            break
+    ahead = min(tried, key=error)
+    verdict = {name: getattr(ahead.verdict, name) for name in ("error", "worst")}
+    if best.verdict.code in (Code.INACCURATE, Code.SUCCESS):
+        verdict |= {"code": ahead.verdict.code, "witness": ahead.verdict.witness}
+    return ahead._replace(verdict=dataclasses.replace(best.verdict, **verdict))
+
+
+def watched(plant: Plant, found: Attempt) -> Attempt:
+    """The attempt with a horizon for `feasible`, whose steps move less than a back-off."""
+    plan = found.method.plan
+    duration = np.max(found.paths.arrival_times(plant.states, plan.units.time, _ARRIVED))
+    horizon = _horizon(found, plant, duration, 0.4 / plan.barrier.depth)
+    return found._replace(method=found.method.with_plan(watch=horizon))
+
+
+def _horizon(found: Attempt, plant: Plant, duration: Scalar, rate: Scalar | float) -> Horizon:
+    """At least ``rate`` steps to a time scale. A power of two lets like problems share programs."""
+    plan = found.method.plan
+    duration = plant.states.high[-1] if plant.timed else duration
+    span = float(duration / (plan.slow_time if plan.stiff else plan.units.time))
+    steps = min(2 ** int(np.ceil(np.log2(rate * max(span, 8)))), _MOST_STEPS)
+    return Horizon(np.array(duration), steps)
