@@ -44,6 +44,7 @@ def test_paths_that_meet_nan_are_undefined():
     assert found.result == ipi.Code.UNDEFINED
 
 
+@pytest.mark.slow
 def test_a_fast_oscillation_that_never_fades_is_undecided():
     problem = ipi.Problem(
         lambda x, u, args: jnp.array([x[1], u[0] - x[0]]),

@@ -81,9 +81,10 @@ def test_a_violation_from_a_start_called_feasible_is_a_failure(at_the_wall):
 def test_a_wall_has_its_price_and_can_be_swept(at_the_wall):
     price = at_the_wall.sensitivity([0.0]).table.derivative["wall"]
     assert price == pytest.approx(np.exp(-0.5), rel=0.02)
-    walls = np.array([0.3, 0.6, -2.0])
+    walls = np.array([0.3, 0.6, -2.0, np.nan])
     swept = ipi.sweep([walled(wall) for wall in walls], at_the_wall.method)
-    assert swept.success.tolist() == [True, True, False] and swept[2].result == ipi.Code.INFEASIBLE
+    assert swept.success[:2].all() and swept[2].result == ipi.Code.INFEASIBLE
+    assert swept[3].result == ipi.Code.CONDITION_NOT_FINITE
     for k in range(2):
         assert swept[k].value([0.0]) == pytest.approx(walled_value(0.0, walls[k]), abs=0.01)
 

@@ -1,5 +1,7 @@
 """A method, a basis and a critic that are written with public names alone."""
 
+import dataclasses
+
 import diffrax
 import equinox as eqx
 import jax
@@ -73,8 +75,8 @@ def cost(pole):
     ("method", "name", "accuracy"),
     [
         (Averaged(ipi.Polynomials(2)), "Averaged", 1e-3),
-        (ipi.IPI(EvenPowers()), "EvenPowers", 1e-6),
-        (ipi.IPI(Bumps(), samples=256), "Bumps", 1e-2),
+        pytest.param(ipi.IPI(EvenPowers()), "EvenPowers", 1e-6, marks=pytest.mark.slow),
+        pytest.param(ipi.IPI(Bumps(), samples=256), "Bumps", 1e-2, marks=pytest.mark.slow),
     ],
     ids=["method", "basis", "critic"],
 )
@@ -91,6 +93,14 @@ def test_it_solves_prints_differentiates_saves_and_exports(method, name, accurac
     np.testing.assert_allclose(ipi.load(tmp_path / "saved").value(x), solution.value(x), atol=1e-9)
     for u in exported_actions(solution, x, tmp_path):
         np.testing.assert_allclose(u, solution.policy(x), atol=1e-9)
+
+
+@pytest.mark.slow
+def test_a_critic_of_your_own_needs_no_discount():
+    undiscounted = dataclasses.replace(problem(), discount_rate=0.0)
+    solution = ipi.solve(undiscounted, ipi.IPI(Bumps(), samples=256))
+    np.testing.assert_allclose(solution.value([[0.0], [1.0]]), [0, -cost(-0.25)], atol=1e-2)
+    assert solution.method.plan.horizon is None
 
 
 @pytest.mark.parametrize(

@@ -203,3 +203,14 @@ def test_derivatives_hold_while_a_path_slides_along_a_kink():
 
     found = ipi.solve(problem).sensitivity([1.5]).table.derivative.iloc[0]
     assert found == pytest.approx((value(1.001) - value(0.999)) / 0.002, rel=0.01)
+
+
+@pytest.mark.slow
+def test_derivatives_hold_across_a_jump_in_the_dynamics():
+    problem = dataclasses.replace(
+        truth.scalar(lambda x, u, gain: u * jnp.where(x > 0.5, gain, 2.0)), args=1.0
+    )
+    # Beyond the jump the cost is (x² − 1/4)/gain + 1/8.
+    solution = ipi.solve(problem)
+    assert solution.sensitivity([0.9]).table.derivative.item() == pytest.approx(0.56, rel=0.01)
+    assert jax.grad(solution.value)(np.array([0.9])) == pytest.approx(-1.8, rel=0.01)

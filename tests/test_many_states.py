@@ -21,6 +21,7 @@ def test_thirty_states():
     assert truth.relative(truth.gain(solution.policy, 30), truth.riccati(*matrices)[1]) < 1e-6
 
 
+@pytest.mark.slow
 def test_a_network_finds_the_optimum_with_derivatives_and_exports(tmp_path):
     def regulator(weight):
         return ipi.lqr_problem([[0, 1], [0.5, 0]], [[0], [1]], weight * np.eye(2), 1, 0.5)

@@ -33,6 +33,7 @@ def test_it_swings_up_predicts_its_returns_and_a_finer_basis_gains_little(soluti
     assert 0 < np.mean(truth.simulate(PENDULUM, finer.policy, STATES, 8.0)[0] - returns) < 0.02
 
 
+@pytest.mark.slow
 def test_an_off_policy_method_swings_up_with_no_settings(solution):
     found = ipi.solve(PENDULUM, ipi.IEPI())
     ours, best = (truth.simulate(PENDULUM, s.policy, STATES, 8.0)[0] for s in (found, solution))

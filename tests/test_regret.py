@@ -50,6 +50,7 @@ def test_the_regret_of_a_detuned_gain_is_its_excess_cost():
     assert ipi.regret(problem, lambda x: 0.1 * x) == np.inf
 
 
+@pytest.mark.slow
 def test_the_regret_of_lqr_on_a_nonlinear_plant_is_found_by_the_optimiser():
     known = truth.non_affine()
     problem, x = known.problem, np.linspace(-1.5, 1.5, 401)[:, None]

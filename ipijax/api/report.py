@@ -22,7 +22,7 @@ def report(
         ("error", f"{float(verdict.error):.2g} of the value's range, rms over the box ({limit})"),
         *verdict.lines(method.plan.domain),
         ("method", used),
-        ("windows", method.plan.describe(method.window)),
+        *[("windows", method.plan.describe(method.window))] * (not method.plan.stand_in),
     ]
     outcome = "success" if verdict.code == Code.SUCCESS else f"FAILED, {Result(verdict.code)}"
     return "\n".join([f"{kind}: {outcome}", *(f"  {a:<12}{b}" for a, b in lines)])

@@ -48,7 +48,7 @@ _LEAST_DOUBT = 0.02
 # A value that changes by less than this, in the problem's units, is that of a path at rest.
 _STILL = 1e-3
 # Costates that miss this much of the value's change show a path on which it has no derivative.
-_MOST_DOUBT = 0.25
+_MOST_DOUBT = 0.12
 _BLUR = np.linspace(-1, 1, 128)
 
 
@@ -126,6 +126,8 @@ def extremal(
     """Optimise the policy's path from x. The arguments must carry no derivatives."""
     plant = _blurred(plant)
     steps = _STEPS * (duration if stiff else jnp.minimum(duration, _LONGEST * units.time))
+    if plant.timed:  # The end matters as much as the beginning, and must fall among those kept.
+        steps = jnp.full(len(_STEPS), x[-1] / (_KEPT - 1.5))
     guess = Planner(plant, units, steps, stiff).guess(lambda t, x: policy(x), x, parts=4)
     # A critic may have a kink where paths rest, which would stall the sweeps. A parabola has none.
     level, slope = jax.value_and_grad(critic)(guess.end)

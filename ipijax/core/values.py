@@ -1,11 +1,14 @@
 """The value that users get: a critic, perhaps after a look along the closed loop."""
 
+from typing import NamedTuple
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.lax import stop_gradient
-from jaxtyping import PyTree
 
+from ipijax.critics.boundary import Boundary
 from ipijax.flow.field import held_step
 from ipijax.interfaces.plan import Horizon
 from ipijax.problem.box import Box
@@ -21,6 +24,27 @@ from ipijax.tracing.types import (
 
 # A state this many half-widths beyond a region counts as on its face.
 _ON_THE_FACE = 1e-3
+# A run is over if its last step, repeated as often again, would add less than this share.
+_OVER = 0.03
+
+
+class _Run(NamedTuple):
+    x: State
+    weight: Scalar
+    earned: Scalar
+    last: Scalar
+    broken: Flag
+
+
+class Anchored(eqx.Module):
+    """A value moved by a constant to meet the boundary condition, if its goal is known."""
+
+    value: Value
+    boundary: Boundary
+
+    def __call__(self, x: State) -> Scalar:
+        excess = self.value(self.boundary.goal.state) - self.boundary.level
+        return self.value(x) - jnp.where(self.boundary.fixes_slope, excess, 0)
 
 
 class Confined(eqx.Module):
@@ -53,17 +77,26 @@ class LookingAhead(eqx.Module):
         fitted = self.critic(x)
         return stop_gradient(self)._simulated(stop_gradient(x)) + (fitted - stop_gradient(fitted))
 
-    def _simulated(self, x: State) -> Array:
-        h = self.plant.time_left(x, self.horizon.duration) / self.horizon.steps
+    def _simulated(self, x: State) -> Scalar:
+        plant, steps = self.plant, self.horizon.steps
+        h = plant.time_left(x, self.horizon.duration) / steps
+        midway = np.eye(len(x))[-1] * plant.timed * h / 2
 
-        def advance(now: tuple[Array, Array, Array], _: None) -> tuple[PyTree, None]:
-            x, weight, so_far = now
-            end, earned, keep = held_step(self.plant, x, self.policy(x), h, self.stiff)
+        def advance(now: _Run, _: None) -> tuple[_Run, None]:
+            u = self.policy(now.x - midway)
+            end, earned, keep = held_step(plant, now.x, u, h, self.stiff)
+            broken = plant.constraints is not None and plant.constraints(end).min() < 0
+            earned *= now.weight
+            moved = _Run(end, now.weight * keep, now.earned + earned, earned, now.broken | broken)
             # Where a step meets NaN, the critic takes over.
             going = jnp.isfinite(earned + jnp.sum(end))
-            moved = end, weight * keep, so_far + weight * earned
             return jax.tree.map(lambda a, b: jnp.where(going, a, b), moved, now), None
 
-        start = x, jnp.ones(()), jnp.zeros(())
-        end, weight, earned = jax.lax.scan(advance, start, length=self.horizon.steps)[0]
-        return earned + jnp.where(weight > 0, weight * self.critic(end), 0)
+        start = _Run(x, jnp.ones(()), jnp.zeros(()), jnp.zeros(()), jnp.array(False))
+        run = jax.lax.scan(advance, start, length=steps)[0]
+        fitted = run.earned + jnp.where(run.weight > 0, run.weight * self.critic(run.x), 0)
+        if plant.constraints is None:
+            return fitted
+        # Beyond a constraint the critic holds the barrier's cost, so the run must speak for itself.
+        over = (run.weight == 0) | (jnp.abs(steps * run.last) <= _OVER * jnp.abs(run.earned))
+        return jnp.where(run.broken, jnp.where(over, run.earned, jnp.nan), fitted)

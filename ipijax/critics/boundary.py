@@ -35,14 +35,16 @@ class Boundary(NamedTuple):
     level: Scalar
     fixes_level: Flag
     fixes_slope: Flag
-    peaks: bool = False
+    peaks: Flag
     curvature: Matrix | None = None
 
     @staticmethod
     def at(goal: Goal, plant: Plant) -> "Boundary":
         """What an undiscounted run demands, unless it ends, which its windows then see."""
         undiscounted = (plant.discount_rate == 0) & (plant.ending is None)
-        return Boundary(goal, np.zeros(()), undiscounted, undiscounted & goal.found)
+        return Boundary(
+            goal, np.zeros(()), undiscounted, undiscounted & goal.found, np.array(False)
+        )
 
     def rows(
         self, readout: Callable[[Action, Action], Array], states: State, actions: Action

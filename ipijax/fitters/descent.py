@@ -1,6 +1,6 @@
 """Fitting a critic by gradient descent, on windows that follow the closed loop."""
 
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -53,6 +53,8 @@ class Descent(Scheduled):
 
     rate: Scalar
     rounds: Count
+
+    anchors: ClassVar[bool] = False
 
     def memory(self, basis: Critic, unknowns: int) -> float:
         return 8.0 * basis.count * (int(self.rounds) + 10)

@@ -26,6 +26,7 @@ from ipijax.tracing.types import (
 # The rounds that suffice from a coarser answer, and the further ones for that of a like problem.
 _REFINING_ROUNDS, _OPENING_ROUNDS = 14, 20
 _CLOSING_ROUNDS = 2
+_FIRMNESS = 30
 
 
 class Sweeps(Scheduled):
@@ -37,17 +38,16 @@ class Sweeps(Scheduled):
         level: The value to start from: that of resting at the goal.
         opening: The first rounds, whose windows shrink from the longest that one step allows. A
             change spreads by a window at a time, and where nodes are close a window is very short.
+        caution: See `refining`.
     """
 
     rounds: Count
     sweeps: Count
     level: Scalar
     opening: Count = eqx.field(default_factory=lambda: np.array(0))
+    caution: Scalar = eqx.field(default_factory=lambda: np.ones(()))
 
     switching: ClassVar[bool] = True
-    # Interpolation spreads a cliff in the value over a few cells, more of them the higher it is. A
-    # high one so keeps paths as many cells from the edge as the interpolated actions err by.
-    firmness: ClassVar[float] = 30.0
 
     def memory(self, basis: Grid, unknowns: int) -> float:
         n = basis.domain.size
@@ -56,6 +56,13 @@ class Sweeps(Scheduled):
     def long_window(self, basis: Grid) -> float:
         return 0.25
 
+    def firmness(self) -> Scalar:
+        """Interpolation spreads a cliff in the value over a few cells, more the higher it is.
+
+        A high one so keeps paths as many cells from an edge as the interpolated actions err by.
+        """
+        return _FIRMNESS * self.caution**2
+
     def closing(self, rounds: Count) -> Array:
         """Whether the next round leaves the value alone, and only settles the actions."""
         return rounds >= self.rounds - _CLOSING_ROUNDS
@@ -63,9 +70,11 @@ class Sweeps(Scheduled):
     def init(self, basis: Grid, critic: Parameters, states: Array) -> tuple[PyTree, PyTree]:
         return critic + (critic == 0).all() * self.level, np.array(0)
 
-    def refining(self) -> Self:
+    def refining(self, caution: float) -> Self:
         """The fitter to use when starting from this problem's answer on a coarser grid."""
-        return dataclasses.replace(self, rounds=np.array(_REFINING_ROUNDS))
+        return dataclasses.replace(
+            self, rounds=np.array(_REFINING_ROUNDS), caution=np.array(caution)
+        )
 
     def resumed(self, basis: Grid) -> Self:
         rounds = np.array(_OPENING_ROUNDS + _REFINING_ROUNDS)

@@ -194,6 +194,8 @@ class Limited(diffrax.AbstractStepSizeController):
         to_wall = jnp.min(h * last / (jnp.abs(first - last) + 1e-300)) / 2
         to_wall = jnp.maximum(to_wall, _AT_A_WALL * self.time_scale)
         slack = 10 * self.control.rtol * self.time_scale
-        accepted &= to_end > -slack
+        leaps = self.edges.violated(after) & (h > 2 * _AT_A_WALL * self.time_scale)
+        step = jnp.where(leaps, jnp.minimum(step, h / 2), step)
+        accepted &= (to_end > -slack) & ~leaps
         onward = jnp.minimum(jnp.maximum(to_end, 0) + slack / 2, to_wall)
         return accepted, jnp.minimum(step, jnp.where(accepted, onward, h + to_end + slack / 2))

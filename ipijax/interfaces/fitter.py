@@ -122,8 +122,8 @@ class Fitter(eqx.Module):
     switching: ClassVar[bool] = False
     #: Whether the answer to a like problem is a good start.
     resumes: ClassVar[bool] = True
-    #: How many times the usual cost of nearing a constraint it is to be given.
-    firmness: ClassVar[float] = 1.0
+    #: Whether its critic meets the boundary condition, or may be off by a constant.
+    anchors: ClassVar[bool] = True
 
     @abc.abstractmethod
     def memory(self, basis: Any, unknowns: int) -> float:
@@ -157,6 +157,10 @@ class Fitter(eqx.Module):
         plain = (so_far.continuation == 0) & (so_far.least < float("inf"))
         return (plain & converged) | (so_far.rounds >= most) | (so_far.change != so_far.change)
 
+    def firmness(self) -> Scalar | float:
+        """How many times the usual cost of nearing a constraint it is to be given."""
+        return 1.0
+
     def long_window(self, basis: Any) -> float | None:
         """The length of a window in time scales, if short ones will not do."""
         return None
@@ -169,8 +173,11 @@ class Fitter(eqx.Module):
         """The fitter for rounds that need only lead to the fixed point, and have no derivatives."""
         return self
 
-    def refining(self) -> Self:
-        """The fitter to use when starting from this problem's answer with a coarser critic."""
+    def refining(self, caution: float) -> Self:
+        """The fitter to use when starting from this problem's answer with a coarser critic.
+
+        ``caution`` is the share of its usual distance from the constraints to keep.
+        """
         return self
 
     def continued(self, rounds: int) -> Self:

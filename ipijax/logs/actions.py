@@ -99,7 +99,7 @@ def known_part(
 
 def action_terms(x: np.ndarray, u: np.ndarray, box: Box, action_range: Box) -> list[np.ndarray]:
     """Terms of first order in the action, and of second and third, times 1 and a few states."""
-    u, z = action_range.normalise(u), embedded(x, box)
+    u, z = np.asarray(action_range.normalise(u)), embedded(x, box)
     pairs = itertools.combinations_with_replacement(u.T, 2)
     higher = np.column_stack([*(a * b for a, b in pairs), u**3])
     z = np.column_stack([np.ones(len(z)), z])[:, : max(_MOST_TERMS // higher.shape[1], 1)]

@@ -164,7 +164,7 @@ def planned_for_logs(
     probes = box.at(shares[:, : box.size]), action_range.at(shares[:, box.size :])
     undiscounted = plant.discount_rate == 0
     stationary = np.array(goal.found and target.isolated and (undiscounted or level.rests))
-    boundary = Boundary(goal, np.zeros(()), undiscounted, stationary)
+    boundary = Boundary(goal, np.zeros(()), undiscounted, stationary, np.array(False))
     gram, asked, pins = jax.device_get(_gram(method, fitter, logged, boundary, *probes))
     white = whitener(gram[: -m - 1, : -m - 1], local)
     found = excitation(plant, method, steps, sliding, noise, gram, asked, len(groups[0][1]))

@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
+from ipijax.problem.ending import Ending
+from ipijax.problem.goal import Units
 from ipijax.problem.plant import Plant
 from ipijax.tracing.arrays import directions, scatter
 from ipijax.tracing.compiler import compiled_with, total
@@ -37,18 +39,25 @@ class Barrier(eqx.Module):
         sizes: How much each constraint changes over a half-width of the box, near its edge.
         depth: The usual back-off, in half-widths.
         back_offs: The margin below which each begins to cost.
-        reward: The typical size of the reward.
+        reward, time: Their typical sizes.
     """
 
     sizes: Margins = eqx.field(default=None)
     depth: Scalar = eqx.field(default=None)
     back_offs: Margins = eqx.field(default=None)
     reward: Scalar = eqx.field(default=None)
+    time: Scalar = eqx.field(default=None)
 
     def cost(self, margins: Margins) -> Scalar:
         excess = jnp.maximum(self.back_offs - margins, 0) / (self.sizes * self.depth * _LINEAR)
         weight = 2 * _FIRMNESS * _LINEAR**2 * jnp.sqrt(self.depth) * self.reward
         return weight * total(jnp.sqrt(1 + excess**2) - 1)
+
+    def narrowed(self, share: Scalar | float) -> "Barrier":
+        """The same cost, begun only this share as far from each edge."""
+        if self.back_offs is None:
+            return self
+        return dataclasses.replace(self, back_offs=share * self.back_offs)
 
     def given_up(self, plant: Plant, rest: State, action: Action) -> Scalar:
         """What resting a back-off away from an edge may forgo, if this rest is at one."""
@@ -61,13 +70,17 @@ class Barrier(eqx.Module):
         at_edge = jnp.any(plant.constraints(rest) < 2 * self.back_offs) & (plant.discount_rate > 0)
         return jnp.where(at_edge, change / plant.discount_rate, 0)
 
-    def soften(self, plant: Plant, firmness: float = 1.0) -> Plant:
+    def soften(self, plant: Plant, firmness: Scalar | float = 1.0) -> Plant:
         """The plant with that cost, times the firmness, taken from its reward."""
         if plant.constraints is None:
             return plant
         firmer = dataclasses.replace(self, reward=firmness * self.reward)
         reward = _Softened(plant.reward, plant.constraints, firmer)
-        return dataclasses.replace(plant, reward=reward)  # type: ignore[arg-type]
+        ending = plant.ending
+        if ending is not None:  # A run could otherwise dash across an edge in its last moment.
+            last = _SoftenedEnd(ending, plant.constraints, firmer)
+            ending = dataclasses.replace(ending, reward=last)  # type: ignore[arg-type]
+        return dataclasses.replace(plant, reward=reward, ending=ending)  # type: ignore[arg-type]
 
 
 class _Softened(eqx.Module):
@@ -86,8 +99,18 @@ class _Softened(eqx.Module):
         return self.reward.quickly(x, u) - self.barrier.cost(self.constraints.quickly(x))
 
 
+class _SoftenedEnd(eqx.Module):
+    ending: Ending
+    constraints: Expression
+    barrier: Barrier
+
+    def __call__(self, x: State) -> Scalar:
+        touch = self.barrier.time * jnp.sqrt(self.barrier.depth)
+        return self.ending.paid(x) - touch * self.barrier.cost(self.constraints(x))
+
+
 @compiled_with(light=True)
-def find_barrier(plant: Plant, reward: Scalar, goal: State, rests: Flag | np.bool_) -> Barrier:
+def find_barrier(plant: Plant, units: Units, goal: State, rests: Flag | np.bool_) -> Barrier:
     """The barrier for a plant. If paths rest at a goal that is feasible, it costs nothing there."""
     box, constraints = plant.states, plant.constraints
     assert constraints is not None
@@ -102,4 +125,4 @@ def find_barrier(plant: Plant, reward: Scalar, goal: State, rests: Flag | np.boo
     sizes = jnp.where(sizes > 0, sizes, jnp.abs(margins).max(0) + 1e-100)
     depth, spare = _BACK_OFFS.get(box.size, _BACK_OFF_OF_A_NETWORK), constraints(goal)
     back_offs = jnp.minimum(depth * sizes, jnp.where(rests & (spare >= 0), spare / 2, jnp.inf))
-    return Barrier(sizes, np.array(depth), back_offs, reward)
+    return Barrier(sizes, np.array(depth), back_offs, units.reward, units.time)

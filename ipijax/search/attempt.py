@@ -12,7 +12,8 @@ from ipijax.core.evaluation import fit_critic
 from ipijax.core.feasible import Everywhere, Feasible
 from ipijax.core.loop import Run, iterate
 from ipijax.core.rounds import acting_policy
-from ipijax.core.values import LookingAhead
+from ipijax.core.values import Anchored, LookingAhead
+from ipijax.critics.boundary import Boundary
 from ipijax.critics.improvement.regulated import regulated, unregulated
 from ipijax.flow.paths import Paths
 from ipijax.interfaces.method import Method
@@ -112,7 +113,7 @@ def attempt(task: Task, method: Method, initial: Policy) -> Attempt:
     """Iterate from the initial policy, or evaluate it."""
     plant, aimed = task.plant, _aimed(task, method)
     if task.rounds != 0:
-        softened = method.plan.barrier.soften(plant, method.plan.fitter.firmness)
+        softened = method.plan.barrier.soften(plant, method.plan.fitter.firmness())
         run = iterate(softened, aimed, initial, task.rounds, task.report)
         return concluded(task, method, initial, run)
     if method.plan.fitter.incremental:  # Its rounds all evaluate the one policy.
@@ -120,7 +121,7 @@ def attempt(task: Task, method: Method, initial: Policy) -> Attempt:
     else:
         prepared, blank = method.plan.source.prepare(plant, method), method.blank(plant).critic
         critic = fit_critic(plant, aimed, initial, prepared, blank)
-    value = method.value(critic, initial)
+    value = _anchored(plant, method, method.value(critic, initial))
     return judged(task, Attempt(method, initial, critic, value, initial, initial, None))
 
 
@@ -136,7 +137,7 @@ def concluded(task: Task, method: Method, initial: Policy, run: Run) -> Attempt:
     elif task.regulator is not None:
         handover = np.zeros(()) if rounds else method.plan.handover
         policy = regulated(policy, task.regulator, region_of(plant, method), handover)
-    value = method.value(run.critic, evaluated)
+    value = _anchored(plant, method, method.value(run.critic, evaluated))
     return judged(task, Attempt(method, initial, run.critic, value, evaluated, policy, run))
 
 
@@ -205,6 +206,14 @@ def region_of(plant: Plant, method: Method) -> Box:
     box, domain = constant((plant.states, method.plan.domain))
     xp: ModuleType = jnp if is_traced((box, domain)) else np
     return Box(xp.minimum(box.low, domain.low), xp.maximum(box.high, domain.high), box.periodic)
+
+
+def _anchored(plant: Plant, method: Method, value: Value) -> Value:
+    return (
+        value
+        if method.plan.fitter.anchors
+        else Anchored(value, Boundary.at(method.plan.goal, plant))
+    )
 
 
 def _aimed(task: Task, method: Method) -> Method:

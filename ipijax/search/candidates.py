@@ -28,6 +28,7 @@ from ipijax.verdict.result import Code
 _MOST_MOVES = 3
 # Paths are seen only now and then, and a network has learned from states well around them.
 _SPARE = 0.5
+_NEARER = 0.3
 
 
 def on_host(found: Attempt) -> Attempt:
@@ -42,6 +43,7 @@ class Candidates:
     Attributes:
         scout: The last attempt on a grid, whose paths and value lead the next one.
         learner: The method with which the last network would go on learning.
+        grids: How many grids have been tried.
     """
 
     task: Task
@@ -51,6 +53,7 @@ class Candidates:
     progress: Progress
     scout: Attempt | None = None
     learner: Method | None = None
+    grids: int = 0
 
     def make(self, level: Level, guide: Attempt | None) -> Attempt:
         """The best attempt with one basis."""
@@ -113,15 +116,19 @@ class Candidates:
         close = close_to_edges(plant, self.scales.barrier, visited)
         grid = graded(grid.place(domain), plant.states, foci, visited, close)
         method = planned(plant, self.method.replace(basis=grid), self.scales, None)
+        # Each grid after the first fine one goes nearer to the constraints.
+        caution = _NEARER ** max(self.grids - 1, 0)
+        method = method.with_plan(barrier=method.plan.barrier.narrowed(caution))
+        self.grids += 1
         if scout is not None and scout.run is not None:
-            method = resuming(method.with_plan(fitter=method.plan.fitter.refining()), scout)
+            method = resuming(method.with_plan(fitter=method.plan.fitter.refining(caution)), scout)
         self.scout = self._run(method, self._initial)
         return self.scout
 
     def _where_paths_end(self, scout: Attempt) -> States:
-        """Where they arrive, or else the goal, unless most rest well away from it."""
+        """Where their runs end, or else the goal, unless most rest well away from it."""
         rest, goal, plant = scout.verdict.rest, self.scales.goal.state, self.task.plant
-        if plant.targeted and scout.paths.ended.any():
+        if plant.ending and scout.paths.ended.any():
             return np.asarray(jax.vmap(plant.states.wrap)(scout.paths.ends[scout.paths.ended]))
         away = np.any(np.abs(plant.states.offset(rest, goal)) > 0.1 * plant.states.radius)
         return (rest if away and scout.verdict.gathers > 0.5 else goal)[None]

@@ -44,7 +44,9 @@ class Search:
         self._task, self._method, self._scales = task, method, scales
         self._budget, self._progress = budget, progress
         self._standings = Standings(
-            by_return=task.regulator is not None, count=Bench.of(task.plant, scales).count
+            by_return=task.regulator is not None,
+            count=Bench.of(task.plant, scales).count,
+            uneven=task.plant.ending is not None,
         )
         self._candidates = Candidates(task, method, scales, self._standings, progress)
         self._baselines: tuple[Paths, Paths | None] | None = None
@@ -179,7 +181,9 @@ class Search:
         task, constrained = self._task, self._task.plant.constraints is not None
         # Near a constraint the critic holds the barrier's cost, which the value must not.
         rough = error(best) > task.tolerance and (automatic or best.method.plan.fitter.incremental)
-        if admissible(best) and (rough or constrained):
+        # Where a run ends, a few doomed starts can make the range vast and any error look small.
+        ends = automatic and task.plant.ending is not None and not task.plant.has_quadratic_value
+        if admissible(best) and (rough or constrained or ends):
             best = looking_ahead(task, best, self._progress)
         return with_edge_searched(task, watched(task.plant, best)) if constrained else best
 
@@ -203,7 +207,9 @@ class Search:
                     method=method,
                     policy=policy,
                     paths=paths,
-                    value=RiccatiValue(task.regulator),
+                    value=best.value
+                    if error(best) <= task.tolerance
+                    else RiccatiValue(task.regulator),
                 )
                 best = on_host(judged(task, best))
         return best

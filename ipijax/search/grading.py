@@ -45,7 +45,7 @@ def grid_domain(
             box.low,
             box.high,
             foci if visited is None else visited,
-            foci[: plant.targeted * len(foci)],
+            foci[: bool(plant.ending) * len(foci)],
         ]
     )
     low, high = states.min(0), states.max(0)

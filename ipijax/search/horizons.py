@@ -19,6 +19,8 @@ _LEFT_TO_CRITIC = 1e-3
 # Its steps in each time scale, first and at the finest.
 _STEP_RATES = (16, 128)
 _MOST_STEPS = 2**14
+# With a constraint or an end the aim is this much finer than the tolerance, unless steps are dear.
+_FINER = 100
 # A path within this many half-widths of its end has no more edges to meet.
 _ARRIVED = 0.02
 
@@ -26,12 +28,16 @@ _ARRIVED = 0.02
 def looking_ahead(task: Task, best: Attempt, progress: Progress) -> Attempt:
     """The attempt with a value that follows the closed loop before it asks the critic."""
     duration = np.max(best.paths.settling_times(best.method.plan.units.time, _LEFT_TO_CRITIC))
-    tried = [best] if task.plant.constraints is None else []
+    tried = [best]
+    if task.plant.constraints is not None:  # A start that breaks one may take much longer.
+        faded = -np.log(_LEFT_TO_CRITIC) / (task.plant.discount_rate or np.inf)
+        tried, duration = [], np.maximum(3 * duration, np.minimum(faded, 30 * duration))
+    coarse = not task.plant.conditions or (best.run is not None and not best.method.basis.linear)
     for rate in _STEP_RATES:
         horizon = _horizon(best, task.plant, duration, rate)
         tried += [judged(task, best._replace(method=best.method.with_plan(horizon=horizon)))]
         progress.stage(f"value looks ahead {horizon.steps} steps: error {error(tried[-1]):.2g}")
-        if error(tried[-1]) <= task.tolerance / 2:
+        if error(tried[-1]) <= task.tolerance / (2 if coarse else _FINER):
             break
     ahead = min(tried, key=error)
     verdict = {name: getattr(ahead.verdict, name) for name in ("error", "worst")}

@@ -7,6 +7,8 @@ import numpy as np
 
 from ipijax.flow.paths import Paths
 from ipijax.search.attempt import Attempt
+from ipijax.tracing.types import Array
+from ipijax.verdict.bench import emphasis
 from ipijax.verdict.result import Code
 
 _UNTELLING = (Code.NUMERICAL, Code.UNDECIDED)
@@ -29,9 +31,9 @@ def rejected(found: Attempt) -> bool:
     return found.verdict.code in (Code.SUBOPTIMAL, Code.WRONG_REST, Code.RUNAWAY)
 
 
-def mean_cost(returns: np.ndarray) -> float:
-    finite = returns[np.isfinite(returns)]
-    return float(np.mean(finite.max() - finite)) if len(finite) else 0.0
+def mean_cost(returns: Array, care: Array | float = 1.0) -> float:
+    finite = np.isfinite(returns)
+    return float(np.mean(care * (returns.max() - returns), where=finite)) if finite.any() else 0.0
 
 
 @dataclasses.dataclass
@@ -41,10 +43,12 @@ class Standings:
     Attributes:
         by_return: Whether candidates differ in their policy. If not, only their errors count.
         count: How many of the starts are spread over the box.
+        uneven: See `emphasis`.
     """
 
     by_return: bool
     count: int
+    uneven: bool
     returns: Any = -np.inf
 
     def note(self, found: Attempt) -> None:
@@ -56,8 +60,9 @@ class Standings:
             np.maximum(self.returns, paths.returns)[: self.count],
             paths.returns[: self.count],
         )
-        lost = np.where(np.isfinite(best), best - _LOST_START * mean_cost(best), 0)
-        return float(np.mean(np.where(np.isfinite(returns), returns, lost)))
+        care = np.asarray(emphasis(best, self.uneven))
+        lost = np.where(np.isfinite(best), best - _LOST_START * mean_cost(best, care) / care, 0)
+        return float(np.mean(care * np.where(np.isfinite(returns), returns, lost)))
 
     def beats(self, paths: Paths, found: Attempt) -> bool:
         """Whether admissible paths earn measurably more than the attempt's."""

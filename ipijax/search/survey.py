@@ -92,7 +92,7 @@ def survey(plant: Plant, regulate: bool = False) -> Survey:
         barrier = Barrier()
         if plant.constraints is not None:
             rests = (goal.found if regulator is None else regulator.steady) & (not plant.ending)
-            barrier = find_barrier(fixed, units.reward, goal.state, rests)
+            barrier = find_barrier(fixed, units, goal.state, rests)
             regulator = regulator and find_regulator(barrier.soften(fixed), guess, units)
             goal = goal if regulator is None else regulator.goal
     if plant.ending is not None:

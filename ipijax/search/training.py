@@ -49,7 +49,9 @@ def sized(critic: Critic, plant: Plant, scales: Survey, optimise: bool, is_value
     level = best / rate if peaks and rate > 0 else scales.level * is_value
     regulator = scales.regulator
     curvature = regulator.cost if peaks and regulator and regulator.exists else None
-    known = Boundary.at(goal, plant)._replace(level=level, peaks=bool(peaks), curvature=curvature)
+    known = Boundary.at(goal, plant)._replace(
+        level=level, peaks=np.array(bool(peaks)), curvature=curvature
+    )
     return critic.sized(scales.units.reward / jnp.maximum(rate, 0.1 / scales.units.time), known)
 
 

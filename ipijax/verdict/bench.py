@@ -1,8 +1,10 @@
 """The test bench: common starts, from which every controller for a problem is simulated alike."""
 
+from types import ModuleType
 from typing import Any, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -14,10 +16,12 @@ from ipijax.problem.goal import Units
 from ipijax.problem.modes import Modes
 from ipijax.problem.plant import Plant
 from ipijax.tracing.arrays import corners, scatter
+from ipijax.tracing.compiler import compiled_with
 from ipijax.tracing.types import (
     Array,
     Policy,
     Scalar,
+    States,
 )
 
 #: The accuracy of simulation that suffices unless the value is nearly exact.
@@ -30,6 +34,28 @@ _STARTS, _FEW_STARTS, _MOST_CORNERS, _LARGE = 256, 64, 16, 32
 _FINEST_IF_STIFF = 1e-7
 # Paths count as going somewhere while the discount leaves this much weight on them.
 _RELEVANT = 0.02
+
+
+def emphasis(returns: Array, uneven: bool) -> Array:
+    """How much each start counts in a comparison of controllers.
+
+    Where a run ends, some starts are doomed to a crash or a missed deadline, and their costs would
+    hide any loss from the rest. So with ``uneven`` none weighs more than the median.
+    """
+    xp: ModuleType = np if isinstance(returns, np.ndarray) else jnp
+    if not uneven:
+        return xp.ones(len(returns))
+    finite = xp.isfinite(returns)
+    known = xp.where(finite, returns, xp.min(returns, where=finite, initial=0))
+    costs = xp.max(known) - known
+    typical = xp.sort(xp.where(finite, costs, np.inf))[finite.sum() // 2]
+    typical = xp.minimum(typical, costs.max()) + 0.01 * costs.mean() + 1e-300
+    return xp.where(finite, typical / xp.maximum(costs, typical), 1)
+
+
+@compiled_with(light=True)
+def _half_smooth(modes: Modes, shares: States) -> States:
+    return jnp.asarray(shares).at[::2].set(jax.vmap(modes.spread)(shares[::2]).clip(0, 1))
 
 
 class Bench(eqx.Module):
@@ -62,6 +88,10 @@ class Bench(eqx.Module):
     def starts(self, seed: int = 1) -> Array:
         box = self.plant.states
         shares = np.vstack([scatter(self.count, box.size, seed), corners(box.size, _MOST_CORNERS)])
+        if self.plant.timed:  # Most runs begin at the beginning.
+            shares[: self.count : 2, -1] = 1
+        if self.modes.basis is not None:  # Even draws are never the smooth states that cost most.
+            return box.at(_half_smooth(self.modes, shares))
         return box.at(shares)
 
     def follow(

@@ -31,7 +31,11 @@ def refuse_faults(plant: Plant, action_range: Box, needs_affine: bool) -> None:
             Code.REWARD_NOT_FINITE,
             Code.CONDITION_NOT_FINITE,
         )
-        place = f" One such point is x = {numbers(x)}, u = {numbers(u)}." if located else ""
+        place = (
+            f" One such point is x = {numbers(x[: len(x) - plant.timed])}, u = {numbers(u)}."
+            if located
+            else ""
+        )
         raise ValueError(MESSAGES[Code(int(code))] + place)
 
 

@@ -104,7 +104,7 @@ class Simulated(Verdict):
                 else "only from inside the box"
             )
             lines += [("outside", f"all paths tried come back {reach}")]
-        leaving = "no path leaves it"
+        leaving = f"no {'' if np.isnan(self.feasible) else 'feasible '}path leaves it"
         if self.leaves > 0:
             extent = f"{self._state(self.low)} to {self._state(self.high)}"
             leaving = f"{float(self.leaves):.1%} of paths leave it, reaching {extent}"

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ipijax.flow.field import held_step
 from ipijax.flow.optimiser import Planner, Progress, Trajectory, growing_steps
@@ -23,6 +24,8 @@ _STEPS = growing_steps(72)
 _KEPT = 58
 _SUBSTEPS = 4
 _MOST_SWEEPS = 40
+# The first third of the guesses keep only this share of the back-off, to show what that costs.
+_DARING = 0.2
 # Half-widths. A plan on the slow modes alone strays further without any fault of the steps.
 _STRAYED = 0.1
 
@@ -41,8 +44,8 @@ class Optimised(NamedTuple):
     discount: Array
 
 
-def planner(bench: Bench, horizon: Scalar) -> Planner:
-    plant = bench.modes.reduce(bench.barrier.soften(bench.plant))
+def planner(bench: Bench, horizon: Scalar, back_off: Scalar | float = 1.0) -> Planner:
+    plant = bench.modes.reduce(bench.barrier.narrowed(back_off).soften(bench.plant))
     return Planner(plant, bench.units, horizon * _STEPS, bench.two_speed)
 
 
@@ -51,9 +54,11 @@ def optimise(
     bench: Bench, starts: States, guesses: Trajectory, horizons: Array, enough: Array
 ) -> Optimised:
     """Improve a batch of guesses until a sweep gains less than ``enough`` for each."""
+    back_offs = np.where(np.arange(len(horizons)) < len(horizons) // 3, _DARING, 1.0)
 
     def advance(state: tuple[Progress, jax.Array]) -> tuple[Progress, jax.Array]:
-        return jax.vmap(lambda h, p: planner(bench, h).sweep(p))(horizons, state[0]), state[1] + 1
+        sweep = jax.vmap(lambda h, share, p: planner(bench, h, share).sweep(p))
+        return sweep(horizons, back_offs, state[0]), state[1] + 1
 
     def unfinished(state: tuple[Progress, Array]) -> Array:
         gained = jnp.mean(jnp.minimum(state[0].gained / enough, 30))

@@ -26,7 +26,7 @@ from ipijax.tracing.types import (
     State,
     States,
 )
-from ipijax.verdict.bench import Bench
+from ipijax.verdict.bench import Bench, emphasis
 from ipijax.verdict.plans import Optimised, optimise, planner
 
 # With three guesses each, these fill one batch of the common starts' size, which is compiled
@@ -81,6 +81,7 @@ class _Trials(NamedTuple):
         resting: Whether any path ends where the later starts mean something.
         astray: Whether any comes to rest away from the goal.
         scale: The policy's mean cost above its least.
+        care: The `emphasis` on each of the common starts.
     """
 
     starts: Array
@@ -89,6 +90,7 @@ class _Trials(NamedTuple):
     resting: Array
     astray: Array
     scale: Array
+    care: Array
 
 
 def contest(
@@ -139,7 +141,8 @@ def _distances(box: Box, states: Array, x: State) -> Array:
 @compiled_with("sampled", light=True)
 def _trials(bench: Bench, region: Box, goal: Array, paths: Paths, sampled: int) -> _Trials:
     box, finite = bench.plant.states, jnp.isfinite(paths.returns)
-    cost = jnp.where(finite, jnp.max(paths.returns) - paths.returns, 0)
+    care = emphasis(paths.returns, bench.plant.ending is not None)
+    cost = care * jnp.where(finite, jnp.max(paths.returns) - paths.returns, 0)
     scale = bench.mean(cost) + 1e-9 * bench.units.reward * bench.units.time
     # Rivals can gain only where there is cost, so costly starts are drawn more often. A failure
     # outweighs them all.
@@ -154,7 +157,7 @@ def _trials(bench: Bench, region: Box, goal: Array, paths: Paths, sampled: int) 
     order = jnp.argsort(cost)
     marks = (np.arange(sampled) + 0.5) / sampled * chances.sum()
     chosen = order[jnp.sum(jnp.cumsum(chances[order])[None, :] < marks[:, None], axis=1)]
-    weights = chances.sum() / chances[chosen] / (sampled * bench.count)
+    weights = care[chosen] * chances.sum() / chances[chosen] / (sampled * bench.count)
 
     inside = jax.vmap(lambda x: jnp.all(region.nearest(x) == x) & (box.distance(x) < _AWAY))
     ending = paths.settled | (finite & ~paths.ended & inside(paths.ends))
@@ -170,7 +173,7 @@ def _trials(bench: Bench, region: Box, goal: Array, paths: Paths, sampled: int) 
     nearby = jax.vmap(lambda move: jnp.clip(rest + move * box.radius, *ends))(moves)
     astray = jnp.any(paths.settled & (_distances(box, paths.ends, goal) > _SAME))
     starts = jnp.vstack([paths.states[0, chosen], rest, others, nearby])
-    return _Trials(starts, chosen, weights, jnp.any(ending), astray, scale)
+    return _Trials(starts, chosen, weights, jnp.any(ending), astray, scale, care)
 
 
 @compiled_with(light=True)
@@ -272,13 +275,13 @@ def _scored(
 
     found = trials.weights @ gain(after, before)[:sampled]
     best = best.at[trials.sampled].max(after[:sampled])
-    held, losses = jnp.isfinite(best), gain(best, paths.returns)
-    known_gain = bench.mean(gain(jnp.maximum(lqr_returns, known), paths.returns))
+    held, losses = jnp.isfinite(best), trials.care * gain(best, paths.returns)
+    known_gain = bench.mean(trials.care * gain(jnp.maximum(lqr_returns, known), paths.returns))
     # No cost is counted where the return is highest, which is at a rest if that is in the box.
     at_rest = jax.vmap(box.distance)(trials.starts[sampled:]) <= 1
     top = jnp.maximum(best.max(), jnp.max(jnp.where(at_rest, after[sampled:], -jnp.inf)))
     admissible, floor = paths.admissible, trials.scale * _RESOLUTION
-    own_cost = bench.mean(jnp.where(paths.kept, top - paths.returns, 0))
+    own_cost = bench.mean(trials.care * jnp.where(paths.kept, top - paths.returns, 0))
     scale = jnp.maximum(own_cost - known_gain - found, floor)
 
     given_up = bench.barrier.given_up(
