@@ -183,7 +183,8 @@ class Search:
         rough = error(best) > task.tolerance and (automatic or best.method.plan.fitter.incremental)
         # Where a run ends, a few doomed starts can make the range vast and any error look small.
         ends = automatic and task.plant.ending is not None and not task.plant.has_quadratic_value
-        if admissible(best) and (rough or constrained or ends):
+        borrowed = best.method.plan.stand_in is not None  # The critic is another policy's.
+        if admissible(best) and (rough or constrained or ends or borrowed):
             best = looking_ahead(task, best, self._progress)
         return with_edge_searched(task, watched(task.plant, best)) if constrained else best
 
