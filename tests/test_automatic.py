@@ -44,7 +44,7 @@ def test_a_switching_policy_on_which_plain_collocation_wanders():
 def test_ramsey_and_its_slope_in_the_discount_rate():
     known = truth.ramsey()
     solution = ipi.solve(
-        known.problem, ipi.IPI(basis=ipi.Polynomials(12)), initial_policy=lambda x: x**0.3 / 2
+        known.problem, ipi.IPI(basis=ipi.Polynomials(16)), initial_policy=lambda x: x**0.3 / 2
     )
     assert truth.value_error(known, solution) < 1e-3
 
