@@ -14,6 +14,9 @@ from scipy.integrate import solve_ivp
 
 import ipijax as ipi
 from ipijax.api.solve import _checked
+from ipijax.core.feasible import Feasible
+from ipijax.interfaces.plan import Horizon
+from ipijax.problem.barrier import Barrier
 from ipijax.search.attempt import bench_of
 from ipijax.verdict.safety import with_safety
 
@@ -251,3 +254,27 @@ def test_bad_conditions_are_named(conditions, message):
 def test_what_cannot_serve_a_condition_refuses_it_by_name(options, name):
     with pytest.raises(ValueError, match=f"{name} cannot serve a problem with a target"):
         ipi.solve(racing(), **options)
+
+
+def test_feasible_holds_over_many_switches():
+    @jax.tree_util.Partial
+    def relay(x):
+        return jnp.sign(jnp.sin(9 * x[:1] + x[1:]) - x[:1])
+
+    problem = ipi.Problem(
+        lambda x, u, args: jnp.array([x[1], u[0]]),
+        lambda x, u, args: -x @ x,
+        ipi.Box([-1, -1], [1, 1]),
+        constraints=lambda x, args: 0.8 - x[0] ** 2,
+    )
+    plant, coarse = ipi.problem.tracing.trace_problem(problem), Horizon(np.array(4.0), 128)
+    barrier = Barrier(np.ones(1), np.array(0.01), np.array([0.01]))
+    x = truth.uniform(problem, 4000)
+    called = np.asarray(jax.vmap(Feasible(plant, relay, barrier, coarse, False).__call__)(x))
+
+    def advance(x, _):
+        x += 2e-4 * jax.vmap(lambda x: problem.dynamics(x, relay(x), None))(x)
+        return x, x[:, 0] ** 2 > 0.8
+
+    breaks = np.asarray(jax.lax.scan(advance, x, length=20_000)[1].any(0))
+    assert not np.any(called & breaks) and called.sum() > 0.95 * np.sum(~breaks)

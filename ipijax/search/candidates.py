@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from statistics import geometric_mean
 from typing import Any, cast
 
 import jax
@@ -28,7 +29,6 @@ from ipijax.verdict.result import Code
 _MOST_MOVES = 3
 # Paths are seen only now and then, and a network has learned from states well around them.
 _SPARE = 0.5
-_NEARER = 0.3
 
 
 def on_host(found: Attempt) -> Attempt:
@@ -43,7 +43,6 @@ class Candidates:
     Attributes:
         scout: The last attempt on a grid, whose paths and value lead the next one.
         learner: The method with which the last network would go on learning.
-        grids: How many grids have been tried.
     """
 
     task: Task
@@ -53,7 +52,6 @@ class Candidates:
     progress: Progress
     scout: Attempt | None = None
     learner: Method | None = None
-    grids: int = 0
 
     def make(self, level: Level, guide: Attempt | None) -> Attempt:
         """The best attempt with one basis."""
@@ -116,10 +114,10 @@ class Candidates:
         close = close_to_edges(plant, self.scales.barrier, visited)
         grid = graded(grid.place(domain), plant.states, foci, visited, close)
         method = planned(plant, self.method.replace(basis=grid), self.scales, None)
-        # Each grid after the first fine one goes nearer to the constraints.
-        caution = _NEARER ** max(self.grids - 1, 0)
+        # A grid misplaces an edge by a share of a cell, so finer ones may go that much nearer.
+        first = Grid.sizes.get(plant.states.size, (np.inf,))[0]
+        caution = min(first / geometric_mean(grid.shape[: plant.states.size - plant.timed]), 1.0)
         method = method.with_plan(barrier=method.plan.barrier.narrowed(caution))
-        self.grids += 1
         if scout is not None and scout.run is not None:
             method = resuming(method.with_plan(fitter=method.plan.fitter.refining(caution)), scout)
         self.scout = self._run(method, self._initial)
