@@ -11,7 +11,7 @@ from ipijax.flow.field import held_step
 from ipijax.interfaces.plan import Horizon
 from ipijax.problem.barrier import Barrier, Margins
 from ipijax.problem.plant import Plant
-from ipijax.tracing.types import Array, Flag, Policy, Scalar, State
+from ipijax.tracing.types import Flag, Policy, Scalar, State
 
 # The last step is e to this power times the first. Paths come nearest to an edge early on.
 _GROWTH = 3.0
@@ -22,35 +22,23 @@ _ROUNDING = 1e-7
 # A step that would go over half way to an edge is cut short, by at most this factor, or chatter
 # along an edge would cross it. The others are longer by the second factor to make up.
 _SHORTENED, _SLACK = 64, 1.25
-# When each run takes the action that it holds, as a share of the step.
-_LEADS = np.array([0.0, 1.0])
-
-
-class _Run(NamedTuple):
-    x: State
-    speed: State
-    to_edge: Scalar
-    margins: Margins
-    going: Flag
-
-    def doubted(self) -> Margins:
-        """The lesser margins of a pair of runs, less the gap between them."""
-        return self.margins.min(0) - jnp.ptp(self.margins, 0)
 
 
 class _Progress(NamedTuple):
-    runs: _Run
-    nearing: Array
+    x: State
+    speed: State
+    nominal: Scalar
+    to_edge: Scalar
+    margins: Margins
     least: Margins
 
 
 class Feasible(eqx.Module):
     """Whether the closed loop keeps every constraint.
 
-    Two runs hold their action over the same steps, one as at a step's start and one as at its end.
-    Over one switch the true loop lies between them. Over several it need not, since their errors
-    may cancel, so the gap between their margins is taken as the error of the lesser. It is read at
-    each closest approach, where a mere lag of one run behind the other adds little to it.
+    Each step holds its action, once as at the step's start and once as at its end. Over one switch
+    the true loop lies between the two runs. Over several it need not, since their errors may
+    cancel, so the lesser margin must also be above the gap between the two.
     """
 
     plant: Plant
@@ -61,37 +49,30 @@ class Feasible(eqx.Module):
 
     def __call__(self, x: State) -> Flag:
         fixed, x = jax.lax.stop_gradient((self, x))
-        needed = _SPARE * fixed.barrier.back_offs - _ROUNDING * fixed.barrier.sizes
-        return jnp.all(fixed._least_margins(x) >= needed)
+        least = jax.vmap(fixed._least_margins, (0, None))(np.array([0.0, 1.0]), x)
+        needed = jnp.maximum(_SPARE * fixed.barrier.back_offs, jnp.ptp(least, 0))
+        return jnp.all(least.min(0) >= needed - _ROUNDING * fixed.barrier.sizes)
 
-    def _least_margins(self, x: State) -> Margins:
+    def _least_margins(self, lead: Scalar, x: State) -> Margins:
         plant, steps = self.plant, self.horizon.steps
         constraints, growth = plant.constraints, np.exp(_GROWTH / steps)
         assert constraints is not None
         duration = _SLACK * plant.time_left(x, self.horizon.duration)
 
-        def step(now: _Run, lead: Scalar, h: Scalar) -> _Run:
-            h = jnp.where(now.going, h, 0)
-            u = self.policy(now.x + lead * h * now.speed)
-            end = held_step(plant, now.x, u, h, self.stiff).end
+        def advance(now: _Progress, _: None) -> tuple[_Progress, None]:
+            h = jnp.clip(now.to_edge / 2, now.nominal / _SHORTENED, now.nominal)
+            end = held_step(
+                plant, now.x, self.policy(now.x + lead * h * now.speed), h, self.stiff
+            ).end
             margins, ended = constraints(end), plant.ending is not None and plant.ending.over(end)
             to_edge = jnp.min(h * jnp.abs(margins / (margins - now.margins + 1e-300)))
-            going = now.going & jnp.logical_not(ended)
-            speed = (end - now.x) / (h + 1e-300)
-            return _Run(end, speed, jnp.where(going, to_edge, jnp.inf), margins, going)
+            speed, nominal = (end - now.x) / (h + 1e-300), jnp.where(ended, 0, growth * now.nominal)
+            least = jnp.minimum(now.least, margins)
+            return _Progress(end, speed, nominal, to_edge, margins, least), None
 
-        def advance(now: _Progress, nominal: Scalar) -> tuple[_Progress, None]:
-            h = jnp.clip(now.runs.to_edge.min() / 2, nominal / _SHORTENED, nominal)
-            runs = jax.vmap(step, (0, 0, None))(now.runs, _LEADS, h)
-            nearing = runs.margins.min(0) < now.runs.margins.min(0)
-            turned = jnp.where(now.nearing & ~nearing, now.runs.doubted(), now.least)
-            return _Progress(runs, nearing, jnp.minimum(now.least, turned)), None
-
-        nominals = duration * (growth - 1) / np.expm1(_GROWTH) * growth ** np.arange(steps)
-        start = _Run(x, 0 * x, 0 * duration, constraints(x), jnp.array(True))
-        first = _Progress(jax.vmap(lambda _: start)(_LEADS), start.margins < -np.inf, start.margins)
-        last = jax.lax.scan(advance, first, nominals)[0]
-        return jnp.minimum(last.least, last.runs.doubted())
+        first = duration * (growth - 1) / np.expm1(_GROWTH)
+        start = _Progress(x, 0 * x, first, 0 * first, constraints(x), constraints(x))
+        return jax.lax.scan(advance, start, length=steps)[0].least
 
 
 class Everywhere(eqx.Module):
