@@ -61,7 +61,7 @@ class Sweeps(Scheduled):
 
         A high one so keeps paths as many cells from an edge as the interpolated actions err by.
         """
-        return _FIRMNESS * self.caution**2
+        return jnp.maximum(_FIRMNESS * self.caution**2, 1)
 
     def closing(self, rounds: Count) -> Array:
         """Whether the next round leaves the value alone, and only settles the actions."""

@@ -40,6 +40,7 @@ class Barrier(eqx.Module):
         depth: The usual back-off, in half-widths.
         back_offs: The margin below which each begins to cost.
         reward, time: Their typical sizes.
+        share: How far the back-offs have been narrowed.
     """
 
     sizes: Margins = eqx.field(default=None)
@@ -47,6 +48,7 @@ class Barrier(eqx.Module):
     back_offs: Margins = eqx.field(default=None)
     reward: Scalar = eqx.field(default=None)
     time: Scalar = eqx.field(default=None)
+    share: Scalar = eqx.field(default=None)
 
     def cost(self, margins: Margins) -> Scalar:
         excess = jnp.maximum(self.back_offs - margins, 0) / (self.sizes * self.depth * _LINEAR)
@@ -57,7 +59,7 @@ class Barrier(eqx.Module):
         """The same cost, begun only this share as far from each edge."""
         if self.back_offs is None:
             return self
-        return dataclasses.replace(self, back_offs=share * self.back_offs)
+        return dataclasses.replace(self, back_offs=share * self.back_offs, share=share * self.share)
 
     def given_up(self, plant: Plant, rest: State, action: Action) -> Scalar:
         """What resting a back-off away from an edge may forgo, if this rest is at one."""
@@ -125,4 +127,4 @@ def find_barrier(plant: Plant, units: Units, goal: State, rests: Flag | np.bool_
     sizes = jnp.where(sizes > 0, sizes, jnp.abs(margins).max(0) + 1e-100)
     depth, spare = _BACK_OFFS.get(box.size, _BACK_OFF_OF_A_NETWORK), constraints(goal)
     back_offs = jnp.minimum(depth * sizes, jnp.where(rests & (spare >= 0), spare / 2, jnp.inf))
-    return Barrier(sizes, np.array(depth), back_offs, units.reward, units.time)
+    return Barrier(sizes, np.array(depth), back_offs, units.reward, units.time, np.ones(()))

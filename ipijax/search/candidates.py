@@ -29,6 +29,8 @@ from ipijax.verdict.result import Code
 _MOST_MOVES = 3
 # Paths are seen only now and then, and a network has learned from states well around them.
 _SPARE = 0.5
+# Margin is given up only for this share of the mean cost, a tenth of the regret that is allowed.
+_WORTH = 3e-3
 
 
 def on_host(found: Attempt) -> Attempt:
@@ -43,6 +45,7 @@ class Candidates:
     Attributes:
         scout: The last attempt on a grid, whose paths and value lead the next one.
         learner: The method with which the last network would go on learning.
+        caution: The least share of the first back-off that has paid so far.
     """
 
     task: Task
@@ -52,6 +55,7 @@ class Candidates:
     progress: Progress
     scout: Attempt | None = None
     learner: Method | None = None
+    caution: float = 1.0
 
     def make(self, level: Level, guide: Attempt | None) -> Attempt:
         """The best attempt with one basis."""
@@ -117,10 +121,29 @@ class Candidates:
         # A grid misplaces an edge by a share of a cell, so finer ones may go that much nearer.
         first = Grid.sizes.get(plant.states.size, (np.inf,))[0]
         caution = min(first / geometric_mean(grid.shape[: plant.states.size - plant.timed]), 1.0)
-        method = method.with_plan(barrier=method.plan.barrier.narrowed(caution))
-        if scout is not None and scout.run is not None:
-            method = resuming(method.with_plan(fitter=method.plan.fitter.refining(caution)), scout)
-        self.scout = self._run(method, self._initial)
+        self.scout = self._cautiously(method, min(caution, self.caution))
+        return self.scout
+
+    def _cautiously(self, method: Method, caution: float) -> Attempt:
+        """Go on from the last grid, with this share of the first back-off from each constraint."""
+        method = method.with_plan(barrier=self.scales.barrier.narrowed(caution))
+        if self.scout is not None and self.scout.run is not None:
+            fitter = method.plan.fitter.refining(caution)
+            method = resuming(method.with_plan(fitter=fitter), self.scout)
+        return self._run(method, self._initial)
+
+    def nearer_to_edges(self) -> Attempt | None:
+        """The last grid with its back-off halved for as long as the closed loop earns more.
+
+        What a back-off costs depends on the constraint's price, and how much of one is needed on
+        the way that paths meet the edge. Neither is known until the loop has run.
+        """
+        while self.scout and self.task.plant.constraints and not self.progress.expired:
+            caution = float(self.scout.method.plan.barrier.share) / 2
+            found = self._cautiously(self.scout.method, caution)
+            if not (admissible(found) and self.standings.beats(found.paths, self.scout, _WORTH)):
+                break
+            self.scout, self.caution = found, caution
         return self.scout
 
     def _where_paths_end(self, scout: Attempt) -> States:

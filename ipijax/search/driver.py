@@ -81,6 +81,9 @@ class Search:
                 if self._task.regulator is None or level.regret == np.inf:
                     break
                 best = self._contest(best)
+                if best.verdict.regret > level.regret and self._task.plant.constraints:
+                    bolder = self._candidates.nearer_to_edges()
+                    best = self._contest(self._standings.better(best, bolder))
                 if best.verdict.regret <= level.regret:
                     best = self._with_regret(best)
                 regrets.append(float(best.verdict.regret))

@@ -16,8 +16,8 @@ from ipijax.verdict.result import Code
 
 # A value that looks ahead follows the loop until all but this share of each return is earned.
 _LEFT_TO_CRITIC = 1e-3
-# Its steps in each time scale, first and at the finest.
-_STEP_RATES = (16, 128)
+# Its steps in each time scale. Beyond the second, they are refined only to meet the tolerance.
+_STEP_RATES = (16, 128, 1024)
 _MOST_STEPS = 2**14
 # With a constraint or an end the aim is this much finer than the tolerance, unless steps are dear.
 _FINER = 100
@@ -37,7 +37,8 @@ def looking_ahead(task: Task, best: Attempt, progress: Progress) -> Attempt:
         horizon = _horizon(best, task.plant, duration, rate)
         tried += [judged(task, best._replace(method=best.method.with_plan(horizon=horizon)))]
         progress.stage(f"value looks ahead {horizon.steps} steps: error {error(tried[-1]):.2g}")
-        if error(tried[-1]) <= task.tolerance / (2 if coarse else _FINER):
+        aim = task.tolerance / (1 if rate > _STEP_RATES[0] else 2 if coarse else _FINER)
+        if error(tried[-1]) <= aim or horizon.steps == _MOST_STEPS:
             break
     ahead = min(tried, key=error)
     verdict = {name: getattr(ahead.verdict, name) for name in ("error", "worst")}
@@ -50,14 +51,14 @@ def watched(plant: Plant, found: Attempt) -> Attempt:
     """The attempt with a horizon for `feasible`, whose steps move less than a back-off."""
     plan = found.method.plan
     duration = np.max(found.paths.arrival_times(plant.states, plan.units.time, _ARRIVED))
-    horizon = _horizon(found, plant, duration, 0.4 / plan.barrier.depth)
+    horizon = _horizon(found, plant, duration, 0.4 / (plan.barrier.depth * plan.barrier.share))
     return found._replace(method=found.method.with_plan(watch=horizon))
 
 
 def _horizon(found: Attempt, plant: Plant, duration: Scalar, rate: Scalar | float) -> Horizon:
     """At least ``rate`` steps to a time scale. A power of two lets like problems share programs."""
     plan = found.method.plan
-    duration = plant.states.high[-1] if plant.timed else duration
+    duration = plant.states.high[-1] if plant.timed else duration  # No run outlasts its horizon.
     span = float(duration / (plan.slow_time if plan.stiff else plan.units.time))
     steps = min(2 ** int(np.ceil(np.log2(rate * max(span, 8)))), _MOST_STEPS)
     return Horizon(np.array(duration), steps)

@@ -64,11 +64,11 @@ class Standings:
         lost = np.where(np.isfinite(best), best - _LOST_START * mean_cost(best, care) / care, 0)
         return float(np.mean(care * np.where(np.isfinite(returns), returns, lost)))
 
-    def beats(self, paths: Paths, found: Attempt) -> bool:
-        """Whether admissible paths earn measurably more than the attempt's."""
+    def beats(self, paths: Paths, found: Attempt, by: float = _TIE) -> bool:
+        """Whether admissible paths earn more than the attempt's, by a share of its mean cost."""
         if not admissible(found):
             return True
-        return self.merit(paths) > self.merit(found.paths) + _TIE * mean_cost(found.paths.returns)
+        return self.merit(paths) > self.merit(found.paths) + by * mean_cost(found.paths.returns)
 
     def better(self, first: Attempt | None, second: Attempt | None) -> Attempt:
         """The attempt that earns more, and of equals the one with the better verdict."""
