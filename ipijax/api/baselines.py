@@ -11,7 +11,7 @@ from ipijax.critics.improvement.regulated import unregulated
 from ipijax.problem.plant import Plant
 from ipijax.problem.problem import Problem
 from ipijax.problem.tracing import trace_policy, trace_problem
-from ipijax.search.survey import Survey, survey
+from ipijax.search.survey import Survey, survey, with_parts
 from ipijax.search.training import with_modes
 from ipijax.tracing.arrays import numbers
 from ipijax.tracing.checks import is_transformed
@@ -36,12 +36,12 @@ class LQR(StateFunction):
     @property
     def gain(self) -> Array:
         """K, of shape (m, n), with python-control's sign."""
-        return self.single.gain
+        return self.single.gain[:, : self.states]
 
     @property
     def state(self) -> Array:
         """The goal."""
-        return self.single.state
+        return self.single.state[: self.states]
 
     @property
     def action(self) -> Array:
@@ -62,7 +62,9 @@ def lqr(problem: Problem) -> LQR:
     The dynamics are linearised there, and the weights are the second derivatives of the reward, or
     of the Hamiltonian where the goal is a compromise between the state and the action.
 
-    It knows nothing of constraints, a target or a horizon.
+    With ``parameters`` the goal and the gain move with them, and with a ``sample_time`` the gain
+    is that of the discrete Riccati equation. It knows nothing of constraints, a target or a
+    horizon.
 
     Raises:
         ValueError: The problem has no steady state, or no Riccati gain there.
@@ -86,7 +88,7 @@ def lqr(problem: Problem) -> LQR:
             "smooth reward that falls with the square of each action, and a linearisation that "
             "can be stabilised. solve needs neither."
         )
-    return LQR(regulator, plant.states.size)
+    return LQR(regulator, plant.own, ranges=plant.ranges)
 
 
 def regret(problem: Problem, policy: UserFunction) -> float:
@@ -120,6 +122,7 @@ def _surveyed(problem: Problem, name: str) -> tuple[Plant, Survey]:
         raise ValueError(f"{name} needs a model, and the problem's dynamics are unknown.")
     if is_transformed(plant):
         raise ValueError(f"{name} needs concrete numbers. Call it outside jit, grad and vmap.")
+    plant = with_parts(plant)
     scales = jax.device_get(survey(plant, regulate=True))
     refuse_faults(plant, scales.action_range, False)
     return plant, with_modes(plant, scales)

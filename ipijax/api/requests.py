@@ -12,7 +12,8 @@ from ipijax.problem.episode import Logs
 from ipijax.problem.plant import Plant
 from ipijax.problem.problem import Problem
 from ipijax.problem.tracing import trace_problem
-from ipijax.tracing.checks import as_floats, is_traced
+from ipijax.search.survey import with_parts
+from ipijax.tracing.checks import as_floats, constant, is_traced, is_transformed
 from ipijax.tracing.types import Scalar
 
 #: The error that counts as a success with a model: about what an engineer can read off a plot.
@@ -41,18 +42,29 @@ def prepare(
         "A recipe": method.recipe,
         "iterations=": plain,
     }
-    if plant.conditions and any(unfit.values()):
+    if plant.extensions and any(unfit.values()):
         raise ValueError(
             f"{max(unfit, key=unfit.__getitem__)} cannot serve a problem with "
-            f"{' and '.join(plant.conditions)}. Solve it from a model, with the default method."
+            f"{' and '.join(plant.extensions)}. Solve it from a model, with the default method."
         )
     plan = method.plan
-    shape = plant.states.periodic, plant.actions.size, plant.conditions
-    if plan and (plan.domain.periodic, plan.action_range.size, plan.conditions) != shape:
+    shape = plant.states.periodic, plant.actions.size, plant.extensions
+    if plan and (plan.domain.periodic, plan.action_range.size, plan.extensions) != shape:
         raise ValueError(
             "This method was planned for a problem with boxes of another shape, or with other "
             f"conditions. Pass {method.name}() to have it planned for this one."
         )
+    if plan and plan.sampling and plant.sampling:
+        sampling = dataclasses.replace(plan.sampling, time=plant.sampling.time)
+        plant = dataclasses.replace(plant, sampling=sampling)
+        method = method.with_plan(sampling=constant(sampling))
+    elif plant.sampling and is_transformed(constant(plant)):
+        raise ValueError(
+            "A sample time is planned for with concrete numbers, which jit and vmap hide. Solve "
+            "once outside the transform and pass solution.method."
+        )
+    else:
+        plant = with_parts(plant)
     return plant, dataclasses.replace(method, mesh=mesh).bind(plant)
 
 

@@ -10,12 +10,15 @@ import optimistix as optx
 from jaxtyping import PyTree
 
 from ipijax.flow.field import closed_loop_rates
+from ipijax.flow.holding import Holding, UpToSamples
 from ipijax.flow.solvers import Rodas3
 from ipijax.problem.plant import Plant
 from ipijax.problem.problem import Problem
+from ipijax.problem.sampling import next_sample
 from ipijax.problem.tracing import trace_policy, trace_problem
 from ipijax.tracing.checks import as_count, as_floats, is_traced, require_positive
 from ipijax.tracing.compiler import compiled_with
+from ipijax.tracing.ranges import refuse_unknown
 from ipijax.tracing.types import (
     Action,
     Array,
@@ -27,7 +30,7 @@ from ipijax.tracing.types import (
 )
 from ipijax.verdict.result import SolveError
 
-_MOST_STEPS = 16**4
+_MOST_STEPS, _MOST_SAMPLES = 16**4, 500_000
 _STEPS_TO_A_TARGET = 2000  # At least, since a long step could leap a small one.
 
 
@@ -55,6 +58,7 @@ def rollout(
     *,
     points: int = 501,
     stiff: bool = False,
+    **parameters: Numbers,
 ) -> Rollout:
     """Simulate the policy from ``x0``, a state or any batch of them, for ``duration``.
 
@@ -64,10 +68,12 @@ def rollout(
 
     A horizon is the default duration, and the longest. From where a path reaches a target, its
     state and its action stay as they were. The return includes the terminal reward if the run ends.
+    With a sample time, the policy is asked at each sample from time zero, and its action is held.
 
     Args:
         points: The number of times to record.
         stiff: Use an implicit solver, which is faster for stiff plants.
+        parameters: Values for the problem's ``parameters``, which the plant and the policy get.
     """
     plant = trace_problem(problem)
     if plant.dynamics is None:
@@ -80,7 +86,15 @@ def rollout(
     starts = starts.reshape(1) if starts.ndim == 0 and n == 1 else starts
     if starts.shape[-1:] != (n,):
         raise ValueError(f"x0 has shape {starts.shape}, but its last axis must have length {n}.")
-    inputs = plant, trace_policy(policy, plant), starts, length
+    refuse_unknown(parameters, plant.parameters)
+    parts = [starts, *(plant.ranges.chosen(parameters) if plant.ranges else [])]
+    if (
+        plant.sampling
+        and not is_traced((length, plant.sampling))
+        and length > _MOST_SAMPLES * plant.sampling.time
+    ):
+        raise ValueError(f"The duration is over {_MOST_SAMPLES:,} samples. Simulate it in pieces.")
+    inputs = plant, trace_policy(policy, plant), parts, length
     path = _rollout(*inputs, as_count(points, "points", 2), stiff, is_traced(inputs))
     if not is_traced(path) and not np.isfinite(path.discounted_return).all():
         broken = ~np.isfinite(path.x).all(axis=-1).reshape(-1, points).all(axis=0)
@@ -96,14 +110,14 @@ def rollout(
 def _rollout(
     plant: Plant,
     policy: Policy,
-    x0: Array,
+    parts: list[Array],
     duration: Scalar,
     points: int,
     stiff: bool,
     transformed: bool,
 ) -> Rollout:
     box, shares = jax.lax.stop_gradient(plant.states), np.linspace(0, 1, points)
-    ending, n = plant.ending, x0.shape[-1]
+    ending, n, size = plant.ending, plant.own, box.size
     clock: Array = jnp.zeros(0)
     if ending is not None and ending.horizon is not None:
         duration, clock = (
@@ -112,13 +126,17 @@ def _rollout(
         )
 
     def state(y: Array) -> State:
-        return box.centre + box.radius * y[:-1]
+        return box.centre + box.radius * y[:size]
+
+    def sampled(y: Array) -> Array:
+        return jnp.asarray(y).at[size:-1].set(policy(state(y)))
 
     # Time and state are scaled to order one, so that one tolerance suits any units.
     def field(share: Any, y: Array, loop: tuple[Plant, Policy, Array]) -> Array:
         plant, policy, duration = loop
-        velocity, reward = closed_loop_rates(plant, policy, duration * share, state(y))
-        return duration * jnp.append(velocity / box.radius, reward)
+        act = (lambda x: y[size:-1]) if plant.sampling else policy
+        velocity, reward = closed_loop_rates(plant, act, duration * share, state(y))
+        return duration * jnp.concatenate([velocity / box.radius, held, reward[None]])
 
     # Only DirectAdjoint gives both modes of differentiation, but it is slow to compile.
     adjoint = diffrax.DirectAdjoint() if transformed else diffrax.ForwardMode()
@@ -128,22 +146,28 @@ def _rollout(
         event = diffrax.Event(
             lambda t, y, args, **_: target(state(y)), optx.Newton(1e-10, 1e-12), False
         )
-    controller: diffrax.AbstractAdaptiveStepSizeController = diffrax.PIDController(
+    controller: Any = diffrax.PIDController(
         rtol=1e-9, atol=1e-11, dtmin=1 / 60_000, dtmax=longest, norm=optx.max_norm
     )
     if stiff:
         controller = diffrax.ClipStepSizeController(controller, step_ts=jnp.asarray(shares))
+    solver = Rodas3() if stiff else diffrax.Tsit5(scan_kind="bounded")
+    held, most_steps = np.zeros(0), _MOST_STEPS
+    if plant.sampling is not None:
+        period, held = plant.sampling.time / duration, np.zeros(plant.actions.size)
+        solver, controller = Holding(solver, period, sampled), UpToSamples(controller, period)
+        most_steps *= 16
 
-    def path(x: State) -> tuple[Array, Array, Array]:
-        x = jnp.concatenate([x, clock])
+    def path(*parts: Array) -> tuple[Array, Array, Array]:
+        x = jnp.concatenate([*parts, clock])
         length = duration if ending is None else jnp.where(ending.over(x), 0, duration)
         solved = diffrax.diffeqsolve(
             diffrax.ODETerm(field),
-            Rodas3() if stiff else diffrax.Tsit5(scan_kind="bounded"),
+            solver,
             t0=0.0,
             t1=1.0,
             dt0=1e-4,
-            y0=jnp.append(box.normalise(x), 0.0),
+            y0=jnp.concatenate([box.normalise(x), held, np.zeros(1)]),
             args=(plant, policy, length),
             saveat=diffrax.SaveAt(
                 subs=(diffrax.SubSaveAt(ts=jnp.asarray(shares)), diffrax.SubSaveAt(t1=True))
@@ -151,7 +175,7 @@ def _rollout(
             event=event,
             stepsize_controller=controller,
             adjoint=adjoint,
-            max_steps=_MOST_STEPS,
+            max_steps=most_steps,
             throw=False,
         )
         saved: PyTree = solved
@@ -163,6 +187,13 @@ def _rollout(
         if ending is not None:
             over = arrived | (length == 0) | jnp.any(duration >= clock)
             earned += over * jnp.exp(-plant.discount_rate * length * share) * ending.paid(x[-1])
-        return x[:, :n], jax.vmap(policy)(x), earned
+        u = jax.vmap(policy)(x)
+        if plant.sampling is not None:
+            due = next_sample(shares, period)[0] & ~(arrived & (shares >= share))
+            u = jnp.where(due[:, None], u, y[:, size:-1])
+        return x[:, :n], u, earned
 
-    return Rollout(duration * shares, *jnp.vectorize(path, signature="(n)->(t,n),(t,m),()")(x0))
+    signature = "(n)" + ",(p)" * (len(parts) - 1) + "->(t,n),(t,m),()"
+    batch = jnp.broadcast_shapes(*(part.shape[:-1] for part in parts))
+    parts = [jnp.broadcast_to(part, (*batch, part.shape[-1])) for part in parts]
+    return Rollout(duration * shares, *jnp.vectorize(path, signature=signature)(*parts))

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from jax.flatten_util import ravel_pytree
 from jaxtyping import PyTree
 
 from ipijax.api.figures import subplots
@@ -23,7 +22,6 @@ from ipijax.problem.tracing import trace_problem
 from ipijax.tracing.arrays import scatter
 from ipijax.tracing.checks import as_floats, constant
 from ipijax.tracing.compiler import compiled
-from ipijax.tracing.expression import Expression
 from ipijax.tracing.types import (
     Array,
     Numbers,
@@ -90,6 +88,7 @@ class Study(eqx.Module):
             reals = jax.tree.map(lambda a: a.astype(float) if _is_integer(a) else a, args)
             with contextlib.suppress(TypeError, ValueError):
                 plant = trace_problem(dataclasses.replace(problem, args=reals))
+                plant = dataclasses.replace(plant, sampling=loop.plant.sampling)
                 args, loop = reals, dataclasses.replace(loop, plant=plant)
         shapes = tuple(
             (jax.tree_util.keystr(path, simple=True, separator=".") or "args", leaf.shape)
@@ -106,6 +105,13 @@ class Study(eqx.Module):
             for index in np.ndindex(shape)
         ]
 
+    @property
+    def feeds(self) -> np.ndarray:
+        """A one where a state stands for a number, as it does for one that changes at run time."""
+        plant = self.loop.plant
+        names = [""] * plant.own + [*plant.parameters] + [""] * plant.timed
+        return 1.0 * np.array([[name == label for label in self.labels] for name in names])
+
     def at(self, x: Numbers | None) -> Sensitivity:
         """The table for a state, or for the mean over states."""
         box = self.loop.plant.states
@@ -113,17 +119,20 @@ class Study(eqx.Module):
             raise ValueError(
                 "The problem's args hold no numbers. Put the parameters to study there."
             )
-        n = box.size - self.loop.plant.timed
+        plant, n = self.loop.plant, self.loop.plant.own
         states = (
             box.at(scatter(64, box.size))[:, :n] if x is None else np.atleast_1d(as_floats(x, "x"))
         )
         if states.shape[-1] != n:
             raise ValueError(f"x has shape {states.shape}, but its last axis must be {n} long.")
         points = states.reshape(-1, n)
-        points = np.hstack([points, np.tile(box.high[n:], (len(points), 1))])
+        extras = np.append(
+            plant.ranges.nominal if plant.ranges else [], [box.high[-1]] * plant.timed
+        )
+        points = np.hstack([points, np.tile(extras, (len(points), 1))])
         if self.region and jax.vmap(is_beyond, (None, 0))(self.region, points).any():
             raise ValueError(f"x must lie where the value is known, which is in {self.region}.")
-        numbers, value, slopes, errors = map(np.asarray, _slopes(self.loop, points))
+        numbers, value, slopes, errors = map(np.asarray, _slopes(self.loop, points, self.feeds))
         # A smooth policy's error enters the derivative directly, and the value only squared.
         share = _DISCRETISATION + (0 if self.loop.smooth is None else np.sqrt(float(self.error)))
         errors = errors + share * np.abs(slopes)
@@ -144,21 +153,23 @@ def _is_integer(leaf: PyTree) -> bool:
 
 
 @compiled
-def _slopes(loop: Loop, states: Array) -> tuple[Array, Array, Array, Array]:
+def _slopes(loop: Loop, states: Array, feeds: Array) -> tuple[Array, Array, Array, Array]:
     """The parameters, the mean value, its derivatives, and their errors."""
-    reals, others = eqx.partition(loop.plant.reward.parameters, eqx.is_inexact_array)
-    numbers, unravel = ravel_pytree(reals)
+    numbers = given = loop.plant.numbers
 
-    def changed(numbers: jax.Array) -> Plant:
-        return _with_parameters(loop.plant, eqx.combine(unravel(numbers), others))
+    def moved(x: State, varied: Array) -> State:
+        return x + feeds @ (varied - given) if loop.plant.ranges else x
+
+    def changed(varied: Array) -> Plant:
+        return loop.plant.with_numbers(varied - given)
 
     def mean(function: Callable[[Loop, State], Scalar], numbers: jax.Array) -> Array:
         varied = dataclasses.replace(loop, plant=changed(numbers))
-        return jnp.mean(jax.vmap(function, (None, 0))(varied, states))
+        return jnp.mean(jax.vmap(lambda x: function(varied, moved(x, numbers)))(states))
 
     def on_optimum(factor: Array, x: State) -> tuple[Array, Array]:
         path = dataclasses.replace(loop, duration=factor * loop.duration).extremal(x)
-        return jax.grad(lambda p: loop.envelope(path, changed(p), x))(numbers), path.doubt
+        return jax.grad(lambda p: loop.envelope(path, changed(p), moved(x, p)))(numbers), path.doubt
 
     if loop.optimal:  # The second estimate takes other steps, and so converges differently.
         each = jax.vmap(jax.vmap(on_optimum, (None, 0)), (0, None))
@@ -183,15 +194,3 @@ def _slopes(loop: Loop, states: Array) -> tuple[Array, Array, Array, Array]:
 
     values, (slopes, second) = jax.lax.map(on_path, jnp.array([1.0, 1.5]))
     return numbers, values[0], slopes, 2 * jnp.abs(slopes - second)
-
-
-def _with_parameters(plant: Plant, parameters: tuple[Any, ...]) -> Plant:
-    def changed(term: Expression) -> Expression:
-        return eqx.tree_at(lambda e: e.parameters, term, parameters)
-
-    def is_term(part: PyTree) -> bool:
-        return isinstance(part, Expression)
-
-    return jax.tree.map(
-        lambda part: changed(part) if is_term(part) else part, plant, is_leaf=is_term
-    )

@@ -2,13 +2,16 @@
 
 import dataclasses
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
 import numpy as np
+import pandas as pd
 
+from ipijax.api.margins import margins
+from ipijax.api.neighbours import to_control
 from ipijax.api.report import report
 from ipijax.api.sensitivity_table import Sensitivity, Study
 from ipijax.core.rounds import Round
@@ -17,6 +20,7 @@ from ipijax.interfaces.method import Method
 from ipijax.interfaces.plan import Weights
 from ipijax.problem.box import Box
 from ipijax.problem.plant import Plant
+from ipijax.search.attempt import bench_of
 from ipijax.tracing.checks import is_traced
 from ipijax.tracing.function import StateFunction
 from ipijax.tracing.types import (
@@ -30,9 +34,9 @@ from ipijax.verdict.result import Code, Result, SolveError, Verdict
 
 
 def of_state(plant: Plant, single: Callable[[State], Array]) -> StateFunction:
-    """The function as users call it: of their own states, and of the time if there is a horizon."""
+    """The function as users call it: of their own states, and of any time and parameters."""
     horizon = plant.ending.horizon if plant.ending else None
-    return StateFunction(single, plant.states.size - plant.timed, horizon=horizon)
+    return StateFunction(single, plant.own, horizon=horizon, ranges=plant.ranges)
 
 
 class Iterate(NamedTuple):
@@ -68,7 +72,7 @@ class History(eqx.Module):
             return [self[i] for i in range(len(self))[index]]
         i, n = (
             range(len(self))[operator.index(index)],
-            self.plant.states.size - (self.horizon is not None),
+            self.plant.own - (self.horizon is not None),
         )
         marker = np.zeros(self.changes.shape[:-1])
 
@@ -82,7 +86,9 @@ class History(eqx.Module):
         policy = self.method.policy(weights(i), self.plant)
         return Iterate(
             *(
-                StateFunction(f, n, horizon=self.horizon, batch_marker=marker)
+                StateFunction(
+                    f, n, horizon=self.horizon, ranges=self.plant.ranges, batch_marker=marker
+                )
                 for f in (value, policy)
             )
         )
@@ -133,15 +139,34 @@ class Answer(eqx.Module):
         Args:
             x: A state, or states to average the value over; by default points across the box.
         """
-        if self.study is None:
-            raise ValueError("Sensitivities need a model, and this answer came from logs.")
-        if is_traced(self) or np.ndim(self.success):
-            raise ValueError(
-                "sensitivity needs one concrete answer. Under a transform use jax.grad."
-            )
+        study = self._studied("sensitivity")
         if not self.success:
             raise SolveError(f"A failed answer has no true derivatives.\n{self}", self)
-        return self.study.at(x)
+        return study.at(x)
+
+    def margins(self, names: Sequence[str] | None = None, within: float = 0.05) -> pd.DataFrame:
+        """How far the real loop may differ from the design before it stops reaching the goal.
+
+        The rows are a factor on the feedback, a delay of the action, and each number in ``args``.
+        The columns are the ``nominal`` value, and the ``least`` and the ``most`` that the loop
+        stands from 32 starts in the box, with all else as designed.
+
+        Args:
+            names: Which numbers in ``args`` to try, by their labels in `sensitivity`; by default all.
+            within: The goal is reached by a path that stays within so many half-widths of it.
+        """
+        study = self._studied("margins")
+        return margins(study, bench_of(study.loop.plant, self.method), names, within)
+
+    def _studied(self, name: str) -> Study:
+        if self.study is None:
+            raise ValueError(f"{name} needs a model, and this answer came from logs.")
+        if is_traced(self) or np.ndim(self.success):
+            raise ValueError(
+                f"{name} needs one concrete answer. Take one out of a sweep by its index, and for "
+                "derivatives under a transform use jax.grad."
+            )
+        return self.study
 
     def __getitem__(self, index: int) -> Self:
         """One answer of a batch."""
@@ -180,10 +205,25 @@ class Solution(Answer):
     history: History
     settled: Array
 
-    def gain(self, x: Numbers, t: Numbers | None = None) -> Array:
+    def gain(self, x: Numbers, t: Numbers | None = None, **parameters: Numbers) -> Array:
         """The local feedback gain −∂u/∂x, of shape (m, n) after any batch axes of the state."""
         gain = _Gain(self.policy.single, self.policy.states)
-        return dataclasses.replace(self.policy, single=gain)(x, t=t)
+        return dataclasses.replace(self.policy, single=gain)(x, t=t, **parameters)
+
+    def to_control(self, **naming: Any) -> Any:
+        """The policy as a static ``control.NonlinearIOSystem``, to interconnect with a plant.
+
+        Its inputs are ``x[0]``, ``x[1]``, … and then any parameters by name, and its outputs are
+        ``u[0]``, …. It is in discrete time if there is a sample time. Keywords such as ``inputs``
+        and ``name`` are passed on to python-control.
+        """
+        return to_control(self.policy, self.sample_time, **naming)
+
+    @property
+    def sample_time(self) -> float | None:
+        """The time for which the policy was designed to hold each action, if any."""
+        sampling = self.method.plan.sampling
+        return None if sampling is None else float(sampling.time)
 
     @property
     def regret(self) -> Array:

@@ -128,7 +128,8 @@ def extremal(
     steps = _STEPS * (duration if stiff else jnp.minimum(duration, _LONGEST * units.time))
     if plant.timed:  # The end matters as much as the beginning, and must fall among those kept.
         steps = jnp.full(len(_STEPS), x[-1] / (_KEPT - 1.5))
-    guess = Planner(plant, units, steps, stiff).guess(lambda t, x: policy(x), x, parts=4)
+    steps, parts = plant.held(steps), 1 if plant.sampling else 4
+    guess = Planner(plant, units, steps, stiff).guess(lambda t, x: policy(x), x, parts)
     # A critic may have a kink where paths rest, which would stall the sweeps. A parabola has none.
     level, slope = jax.value_and_grad(critic)(guess.end)
     bend = _PINNED * units.reward * units.time / plant.states.radius**2

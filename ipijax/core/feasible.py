@@ -11,7 +11,7 @@ from ipijax.flow.field import held_step
 from ipijax.interfaces.plan import Horizon
 from ipijax.problem.barrier import Barrier, Margins
 from ipijax.problem.plant import Plant
-from ipijax.tracing.types import Flag, Policy, Scalar, State
+from ipijax.tracing.types import Action, Flag, Policy, Scalar, State
 
 # The last step is e to this power times the first. Paths come nearest to an edge early on.
 _GROWTH = 3.0
@@ -31,6 +31,8 @@ class _Progress(NamedTuple):
     to_edge: Scalar
     margins: Margins
     least: Margins
+    action: Action
+    held: Scalar
 
 
 class Feasible(eqx.Module):
@@ -38,7 +40,8 @@ class Feasible(eqx.Module):
 
     Each step holds its action, once as at the step's start and once as at its end. Over one switch
     the true loop lies between the two runs. Over several it need not, since their errors may
-    cancel, so the lesser margin must also be above the gap between the two.
+    cancel, so the lesser margin must also be above the gap between the two. Where steps are
+    no longer than a sample time, both runs are the true loop.
     """
 
     plant: Plant
@@ -61,18 +64,28 @@ class Feasible(eqx.Module):
 
         def advance(now: _Progress, _: None) -> tuple[_Progress, None]:
             h = jnp.clip(now.to_edge / 2, now.nominal / _SHORTENED, now.nominal)
-            end = held_step(
-                plant, now.x, self.policy(now.x + lead * h * now.speed), h, self.stiff
-            ).end
+            u, h, held = self._acting(now, lead, h)
+            end = held_step(plant, now.x, u, h, self.stiff).end
             margins, ended = constraints(end), plant.ending is not None and plant.ending.over(end)
             to_edge = jnp.min(h * jnp.abs(margins / (margins - now.margins + 1e-300)))
             speed, nominal = (end - now.x) / (h + 1e-300), jnp.where(ended, 0, growth * now.nominal)
             least = jnp.minimum(now.least, margins)
-            return _Progress(end, speed, nominal, to_edge, margins, least), None
+            return _Progress(end, speed, nominal, to_edge, margins, least, u, held), None
 
         first = duration * (growth - 1) / np.expm1(_GROWTH)
-        start = _Progress(x, 0 * x, first, 0 * first, constraints(x), constraints(x))
+        margins, u, none = constraints(x), jnp.zeros(plant.actions.size), 0 * first
+        start = _Progress(x, 0 * x, first, none, margins, margins, u, none)
         return jax.lax.scan(advance, start, length=steps)[0].least
+
+    def _acting(self, now: _Progress, lead: Scalar, h: Scalar) -> tuple[Action, Scalar, Scalar]:
+        """The action, a step near h that ends within its hold, and what is then left of that."""
+        if (sampling := self.plant.sampling) is None:
+            return self.policy(now.x + lead * h * now.speed), h, now.held
+        due = now.held <= 0
+        hold = jnp.where(due, sampling.whole(h - sampling.time / 2), now.held)
+        u = self.policy(now.x + lead * (hold - sampling.time) * now.speed)
+        h = jnp.where(h > 0, hold / jnp.maximum(jnp.round(hold / h), 1), 0)
+        return jnp.where(due, u, now.action), h, hold - h
 
 
 class Everywhere(eqx.Module):

@@ -24,6 +24,7 @@ from ipijax.problem.barrier import Barrier
 from ipijax.problem.goal import Units
 from ipijax.problem.plant import Plant
 from ipijax.tracing.types import (
+    Action,
     Array,
     Flag,
     Policy,
@@ -81,6 +82,13 @@ class Loop(eqx.Module):
             return self.by_optimum(x)
         return jax.lax.cond(self.smooth, Loop.by_path, Loop.by_optimum, self, x)
 
+    def resting_action(self, x: State) -> Action:
+        """The action that holds the goal, or if there is none the policy's at x."""
+        regulator = getattr(self.policy, "regulator", None)
+        if regulator is None:
+            return self.policy(x)
+        return jnp.where(regulator.steady, regulator.near(x).action, self.policy(x))
+
     def extremal(self, x: State) -> Extremal:
         """The optimal path near the policy's."""
         parts = (
@@ -119,9 +127,21 @@ class Loop(eqx.Module):
             paid = jnp.exp(-rate * (begin + share * _BLOCK * h)) * plant.ending.paid(y[:-1])
             return jnp.where(state[1], state[0], y.at[-1].add(ends * paid)), state[1] | ends
 
-        fastest = 0.0 if self.stiff or self.switching else stop_gradient(self)._fastest_at_rest()
+        def samples(h: Scalar, begin: Scalar, state: tuple[Array, Flag]) -> tuple[Array, Flag]:
+            def advance(now: tuple[Array, Flag], t: Scalar) -> tuple[tuple[Array, Flag], None]:
+                x, so_far = now[0][:-1], now[0][-1]
+                end, earned, keep = held_step(plant, x, self.policy(x), h, self.stiff)
+                y = jnp.append(end, so_far + jnp.exp(-rate * t) * earned)
+                return (jnp.where(now[1], now[0], y), now[1] | (keep == 0)), None
+
+            return jax.lax.scan(advance, state, begin + h * np.arange(_BLOCK))[0]
+
+        resolved = self.stiff or self.switching or plant.sampling
+        fastest = 0.0 if resolved else stop_gradient(self)._fastest_at_rest()
         start = jnp.append(x, 0.0), jnp.array(False)
-        (end, ended), elapsed = self._in_blocks(block, start, 2 * fastest)
+        (end, ended), elapsed = self._in_blocks(
+            samples if plant.sampling else block, start, 2 * fastest
+        )
         x = end[:-1]
         resting = plant.reward(x, self.policy(x)) / jnp.where(rate > 0, rate, 1)
         remainder = jnp.where(rate > 0, resting, stop_gradient(self.critic)(x))
@@ -151,8 +171,10 @@ class Loop(eqx.Module):
     ) -> tuple[Any, Array]:
         """Run blocks of at least ``rate`` steps to a unit of time. Also gives the time taken."""
         rate = jnp.maximum(rate, _STEPS_IN_A_TIME_SCALE / self.units.time)
+        rate = 1 / self.plant.sampling.time if self.plant.sampling else rate
         count = jnp.clip(jnp.ceil(self.duration * rate / _BLOCK), _LEAST_BLOCKS, _MOST_BLOCKS)
-        count, length = stop_gradient((count, self.duration / count))
+        length = _BLOCK * self.plant.held(self.duration / count / _BLOCK)
+        count, length = stop_gradient((count, length))
 
         @jax.checkpoint
         def advance(state: Any, k: Array) -> tuple[PyTree, None]:

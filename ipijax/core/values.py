@@ -43,7 +43,10 @@ class Anchored(eqx.Module):
     boundary: Boundary
 
     def __call__(self, x: State) -> Scalar:
-        excess = self.value(self.boundary.goal.state) - self.boundary.level
+        goal, level = self.boundary.goal.state, self.boundary.level
+        if (track := self.boundary.goal.track) is not None:
+            goal, _, level, *_ = track.at(x)
+        excess = self.value(goal) - level
         return self.value(x) - jnp.where(self.boundary.fixes_slope, excess, 0)
 
 
@@ -79,8 +82,8 @@ class LookingAhead(eqx.Module):
 
     def _simulated(self, x: State) -> Scalar:
         plant, steps = self.plant, self.horizon.steps
-        h = plant.time_left(x, self.horizon.duration) / steps
-        midway = np.eye(len(x))[-1] * plant.timed * h / 2
+        h = plant.held(plant.time_left(x, self.horizon.duration) / steps)
+        midway = np.eye(len(x))[-1] * (plant.timed and not plant.sampling) * h / 2
 
         def advance(now: _Run, _: None) -> tuple[_Run, None]:
             u = self.policy(now.x - midway)

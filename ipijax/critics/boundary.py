@@ -50,7 +50,7 @@ class Boundary(NamedTuple):
         self, readout: Callable[[Action, Action], Array], states: State, actions: Action
     ) -> Rows:
         """The level and then the slopes, over these half-widths. Those not imposed are zero."""
-        (state, action, _), n, m = self.goal, len(states), len(actions)
+        (state, action, *_), n, m = self.goal, len(states), len(actions)
         level = readout(action, action)
         in_action = jax.jacfwd(readout)(action, action).T * actions[:, None]
         # The slope in the state is a difference, since a row differentiates output 0 alone.

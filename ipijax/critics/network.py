@@ -11,6 +11,7 @@ import numpy as np
 from ipijax.critics.boundary import Boundary
 from ipijax.critics.critic import Critic, Fitting, Use
 from ipijax.problem.modes import Modes
+from ipijax.problem.track import Track
 from ipijax.tracing.checks import as_count
 from ipijax.tracing.types import (
     Array,
@@ -43,6 +44,7 @@ class Network(Critic):
         modes: The coordinates of the state that it reads.
         pin: If set, a goal. The first output is then the level less a sum of squares that vanish
             at the goal, so it peaks there as an optimal value does.
+        track: If set, how that goal moves with the parameters.
         root: If set, a matrix L such that those squares start as the Riccati cost |Lz|², z in
             half-widths. It is levelled off far from the goal, where that cost overstates a limited
             or curved plant's.
@@ -58,6 +60,7 @@ class Network(Critic):
     modes: Modes = eqx.field(default_factory=Modes, kw_only=True, repr=False)
     heads: int = eqx.field(static=True, default=1, kw_only=True, repr=False)
     pin: State | None = eqx.field(default=None, kw_only=True, repr=False)
+    track: Track | None = eqx.field(default=None, kw_only=True, repr=False)
     root: Matrix | None = eqx.field(default=None, kw_only=True, repr=False)
 
     def default_fitter(self, use: Use) -> Fitting:
@@ -69,9 +72,9 @@ class Network(Critic):
             radius = self.domain.radius
             sizes, directions = np.linalg.eigh(boundary.curvature * np.outer(radius, radius))
             root = (np.sqrt(np.maximum(sizes, 0)) * directions).T[::-1]
-        pin = boundary.goal.state if boundary.peaks else None
+        pin, track = (boundary.goal.state, boundary.goal.track) if boundary.peaks else (None, None)
         sized = super().sized(scale, boundary)
-        return dataclasses.replace(sized, pin=pin, root=root, heads=1, modes=Modes())
+        return dataclasses.replace(sized, pin=pin, track=track, root=root, heads=1, modes=Modes())
 
     @property
     def peak(self) -> State | None:
@@ -117,7 +120,18 @@ class Network(Critic):
     def embed(self, x: State) -> Array:
         """The state in half-widths from the pin, or without one from the centre."""
         origin = self.domain.centre if self.pin is None else self.pin
+        if self.track is not None:
+            origin = jnp.where(self.moving, self.track.at(x).state, self.domain.centre)
         return self.modes.along(self.domain.offset(x, origin) / self.domain.radius)
+
+    @property
+    def moving(self) -> np.ndarray:
+        """Which of the coordinates that it reads are not parameters on which the goal depends."""
+        return np.arange(len(self._periodic)) < (np.inf if self.track is None else self.track.own)
+
+    def goal_for(self, x: State) -> State:
+        assert self.pin is not None
+        return self.pin if self.track is None else self.track.at(x).state
 
     def unscaled(self, weights: Layers, z: Array) -> Array:
         """The outputs at an embedded state. Training holds both in single precision, for speed."""
@@ -142,7 +156,7 @@ class Network(Critic):
         )
 
     def as_actor(self, reach: Array) -> Self:
-        return dataclasses.replace(super().as_actor(reach), pin=None, root=None)
+        return dataclasses.replace(super().as_actor(reach), pin=None, track=None, root=None)
 
     def _forward(self, weights: Layers, z: Array) -> Array:
         periodic = self._periodic
@@ -155,7 +169,8 @@ class Network(Critic):
     def _roots(self, weights: Layers, z: Array) -> tuple[Array, Array]:
         """The plain outputs, and for each head the terms that are squared."""
         outputs, count = self._forward(weights, z), self.heads * self._squares
-        at_pin = self._forward(weights, jnp.zeros(len(z), z.dtype))
+        pinned = jnp.zeros(len(z), z.dtype) if self.track is None else jnp.where(self.moving, 0, z)
+        at_pin = self._forward(weights, pinned)
         roots = (outputs - at_pin)[-count:].reshape(self.heads, -1)
         if self.root is not None:
             matrix = jax.vmap(self.modes.slope)(self.root[: len(z)]) / jnp.sqrt(self.scale)

@@ -10,6 +10,7 @@ from ipijax.files.graph import Unsupported
 from ipijax.files.interpreter import Interpreter
 from ipijax.files.lowering import lower
 from ipijax.files.program import Program, validate
+from ipijax.files.signature import Signature
 
 _SAMPLES = 64
 # Allowed differences, as shares of the size of each output. A function that amplifies rounding
@@ -44,23 +45,28 @@ def domain_of(solution: Any) -> tuple[np.ndarray, np.ndarray]:
     return np.asarray(domain.low, np.float64)[:n], np.asarray(domain.high, np.float64)[:n]
 
 
-def horizon_of(solution: Any) -> float | None:
-    horizon = getattr(solution.policy, "horizon", None)
-    return None if horizon is None else float(horizon)
+def sample_time_of(solution: Any) -> float | None:
+    return getattr(solution, "sample_time", None)
 
 
 def capture(solution: Any, name: str) -> Program:
-    """The checked program for the solution's "policy", "value" or "feasible".
+    """The checked program for the solution's "policy", "value" or "feasible"."""
+    # A value that follows a switching loop magnifies rounding, but not beyond its stated error.
+    slack = np.nan_to_num(float(solution.error), posinf=0) if name == "value" else 0.0
+    function, signature = getattr(solution, name), Signature.of(solution)
+    return checked_program(name, function, signature, *domain_of(solution), slack)
 
-    With a horizon, it takes the time after the state.
-    """
-    function, (low, high) = getattr(solution, name), domain_of(solution)
-    if (horizon := horizon_of(solution)) is not None:
-        low, high, timed = np.append(low, 0), np.append(high, horizon), function
 
-        def function(z: jax.Array) -> jax.Array:
-            return timed(z[:-1], t=z[-1])
-
+def checked_program(
+    name: str,
+    function: Any,
+    signature: Signature,
+    low: np.ndarray,
+    high: np.ndarray,
+    slack: float = 0.0,
+) -> Program:
+    """The program for a function, which agrees with it about the box between these corners."""
+    function, (low, high) = signature.joined(function), signature.ends(low, high)
     states = len(low)
     try:
         program = lower(function, states)
@@ -74,13 +80,11 @@ def capture(solution: Any, name: str) -> Program:
         ) from None
     if len(shape) != (name == "policy"):
         raise ValueError(f"The {name} returns an array of shape {shape} for one state.")
-    # A value that follows a switching loop magnifies rounding, but not beyond its stated error.
-    slack = np.nan_to_num(float(solution.error), posinf=0) if name == "value" else 0.0
-    _compare(name, function, program, _samples(low, high), slack)
+    _compare(name, function, program, sample_states(low, high), slack)
     return program
 
 
-def _samples(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+def sample_states(low: np.ndarray, high: np.ndarray) -> np.ndarray:
     """Random states: half in the domain, and half in a box twice as wide."""
     spread = np.random.default_rng(0).uniform(-0.5, 0.5, (_SAMPLES, low.size))
     spread[_SAMPLES // 2 :] *= 2

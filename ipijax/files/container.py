@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-VERSION = 2  # It adds a horizon and `feasible` to version 1, and changes nothing else.
+VERSION = 3  # Each version only adds entries to the header of the one before.
 MAX_BYTES = 256 * 2**20
 MAX_HEADER_BYTES = 16 * 2**20
 

@@ -17,7 +17,7 @@ _SPECIAL = {"logistic": "expit", "erf": "erf", "erfc": "erfc"}
 
 
 class Interpreter(eqx.Module):
-    """A program as a function of one state: a pytree whose leaves are the program's tables."""
+    """A program as a function of one state, computed in that state's precision."""
 
     tables: tuple[jax.Array, ...]
     block: Block = eqx.field(static=True)
@@ -36,7 +36,7 @@ class Interpreter(eqx.Module):
             if isinstance(item, Loop):
                 values.update(zip(item.carries, self._repeat(item, values), strict=True))
             elif item.op == "table":
-                values[item.name] = self.tables[item.params[0]]
+                values[item.name] = self.tables[item.params[0]].astype(values[0].dtype)
             else:
                 args = [values[name] for name in item.args]
                 values[item.name] = evaluate(jnp, item.op, args, item.shape, item.params)
@@ -45,11 +45,28 @@ class Interpreter(eqx.Module):
     def _repeat(self, loop: Loop, values: dict[int, jax.Array]) -> list[jax.Array]:
         def body(count: jax.Array, carries: list[jax.Array]) -> list[jax.Array]:
             inside = values | dict(zip(loop.carries, carries, strict=True))
-            inside[loop.counter] = jnp.asarray(count, jnp.float64)
+            inside[loop.counter] = jnp.asarray(count, values[0].dtype)
             self._run(loop.body, inside)
             return [inside[name] for name in loop.updates]
 
         return jax.lax.fori_loop(0, loop.count, body, [values[name] for name in loop.initial])
+
+
+class Interpreted(eqx.Module):
+    """A program, which takes the time, as the solver calls a policy: with the time to go.
+
+    Attributes:
+        precision, result: The types that it computes in, and that it returns.
+    """
+
+    program: Interpreter
+    horizon: Any
+    precision: type = eqx.field(static=True)
+    result: type = eqx.field(static=True)
+
+    def __call__(self, x: Any) -> jax.Array:
+        x = x if self.horizon is None else jnp.append(x[:-1], self.horizon - x[-1])
+        return self.program(x.astype(self.precision)).astype(self.result)
 
 
 def evaluate(
@@ -74,10 +91,10 @@ def evaluate(
         case "where":
             return xp.where(x != 0, args[1], args[2])
         case "single":
-            return x.astype(np.float32).astype(np.float64)
+            return x.astype(np.float32).astype(x.dtype)
     if op in _SPECIAL:
         return getattr(scipy.special if xp is np else jax.scipy.special, _SPECIAL[op])(x)
     if op in REDUCTIONS:
-        return getattr(xp, op)(x, axis=-1).astype(np.float64)
+        return getattr(xp, op)(x, axis=-1).astype(x.dtype)
     result = getattr(xp, op)(*args)
-    return result.astype(np.float64) if op in COMPARISONS else result
+    return result.astype(x.dtype) if op in COMPARISONS else result

@@ -13,12 +13,14 @@ import numpy as np
 from ipijax.core.feasible import Everywhere
 from ipijax.files import container
 from ipijax.files.atomic import write_atomically
-from ipijax.files.capture import capture, domain_of, horizon_of, require_success
+from ipijax.files.capture import capture, domain_of, require_success, sample_time_of
 from ipijax.files.container import integers
-from ipijax.files.interpreter import Interpreter
+from ipijax.files.interpreter import Interpreted, Interpreter
 from ipijax.files.program import Block, Loop, Program, Step, validate
+from ipijax.files.signature import Signature
 from ipijax.tracing.checks import require_x64
 from ipijax.tracing.function import StateFunction
+from ipijax.tracing.ranges import Ranges, check_names
 
 # Figures that a file need not hold.
 _OPTIONAL = ("regret", "tolerance")
@@ -31,20 +33,6 @@ class Domain(NamedTuple):
     high: jax.Array
 
 
-class _Loaded(eqx.Module):
-    """A program, which takes the time, as `StateFunction` calls it: with the time to go."""
-
-    program: Interpreter
-    horizon: np.ndarray | None
-    is_flag: bool = eqx.field(static=True)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        result = self.program(
-            x if self.horizon is None else jnp.append(x[:-1], self.horizon - x[-1])
-        )
-        return result != 0 if self.is_flag else result
-
-
 class LoadedSolution(eqx.Module):
     """What `load` returns. `save` and `export_policy` accept it like any solution.
 
@@ -53,6 +41,7 @@ class LoadedSolution(eqx.Module):
         error, regret, tolerance, success: The verdict on the solution that was saved.
         domain: The region on which it was fitted, with corners `low` and `high`.
         report: What printing it showed.
+        sample_time: The time for which each action is to be held, if any.
     """
 
     policy: StateFunction
@@ -64,6 +53,7 @@ class LoadedSolution(eqx.Module):
     success: jax.Array
     domain: Domain
     report: str = eqx.field(static=True)
+    sample_time: float | None = eqx.field(static=True)
 
     def __str__(self) -> str:
         return self.report
@@ -89,8 +79,12 @@ def save(path: str | os.PathLike[str], solution: Any, *, force: bool = False) ->
     header: dict[str, Any] = {"success": bool(solution.success), "report": str(solution)}
     for name in _OPTIONAL:
         header[name] = _place(np.array(float(getattr(solution, name, np.nan))), arrays)
-    if (horizon := horizon_of(solution)) is not None:
-        header["horizon"] = _place(np.array(horizon), arrays)
+    horizon, ranges = Signature.of(solution)
+    for name, time in (("horizon", horizon), ("sample_time", sample_time_of(solution))):
+        header |= {} if time is None else {name: _place(np.array(time), arrays)}
+    if ranges is not None:
+        table = np.array([ranges.low, ranges.high, ranges.nominal])
+        header |= {"parameters": ranges.names, "ranges": _place(table, arrays)}
     for name in filter(functools.partial(hasattr, solution), ("policy", "value", "feasible")):
         program = capture(solution, name)
         header[name] = {
@@ -122,17 +116,17 @@ def load(path: str | os.PathLike[str]) -> LoadedSolution:
         described &= error.ndim == regret.ndim == tolerance.ndim == 0
         if not (described and low.ndim == 1 and low.shape == high.shape):
             raise ValueError("its verdict or its domain is malformed")
-        horizon = arrays[integers([header["horizon"]])[0]] if "horizon" in header else None
-        if horizon is not None and (horizon.ndim or not 0 < horizon < np.inf):
-            raise ValueError("its horizon is malformed")
+        horizon, period = (_time(header, arrays, name) for name in ("horizon", "sample_time"))
+        ranges = _ranges(header, arrays)
+        inputs = low.size + len(header.get("parameters", ())) + (horizon is not None)
 
         def function(name: str, rank: int) -> StateFunction:
-            program = _program(header[name], arrays, low.size + (horizon is not None), rank)
-            single = _Loaded(Interpreter(program), horizon, name == "feasible")
-            return StateFunction(single, low.size, horizon=horizon)
+            program = Interpreter(_program(header[name], arrays, inputs, rank))
+            single = Interpreted(program, horizon, float, bool if name == "feasible" else float)
+            return StateFunction(single, low.size, horizon=horizon, ranges=ranges)
 
         policy, value = function("policy", 1), function("value", 0)
-        everywhere = StateFunction(Everywhere(), low.size, horizon=horizon)
+        everywhere = dataclasses.replace(value, single=Everywhere())
         feasible = function("feasible", 0) if "feasible" in header else everywhere
     except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as fault:
         raise ValueError(f"{path} is corrupt: it holds no valid solution ({fault}).") from None
@@ -146,7 +140,25 @@ def load(path: str | os.PathLike[str]) -> LoadedSolution:
         success=jnp.asarray(success),
         domain=Domain(jnp.asarray(low), jnp.asarray(high)),
         report=report,
+        sample_time=None if period is None else float(period),
     )
+
+
+def _time(header: dict[str, Any], arrays: list[np.ndarray], name: str) -> np.ndarray | None:
+    time = arrays[integers([header[name]])[0]] if name in header else None
+    if time is not None and (time.ndim or not 0 < time < np.inf):
+        raise ValueError(f"its {name} is malformed")
+    return time
+
+
+def _ranges(header: dict[str, Any], arrays: list[np.ndarray]) -> Ranges | None:
+    if "parameters" not in header:
+        return None
+    names, table = tuple(header["parameters"]), arrays[integers([header["ranges"]])[0]]
+    check_names(names)
+    if table.shape != (3, len(names)) or not np.isfinite(table).all():
+        raise ValueError("the ranges of its parameters are malformed")
+    return Ranges(names, *table)
 
 
 def _place(table: np.ndarray, arrays: list[np.ndarray]) -> int:

@@ -8,10 +8,12 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ipijax.files.program import REDUCTIONS, UNARY, Block, Loop, Program, Shape, Step, validate
+from ipijax.files.signature import Signature
 from ipijax.files.workspace import View, Workspace
 
 MAX_STACK_BYTES = 4 * 2**20
@@ -20,8 +22,8 @@ _EXPRESSIONS = {
     **{op: op.replace("arc", "a") + "({0})" for op in UNARY},
     "negative": "-{0}",
     "abs": "fabs({0})",
-    "sign": "{0} > 0 ? 1.0 : {0} < 0 ? -1.0 : {0}",
-    "logistic": "1.0 / (1.0 + exp(-{0}))",
+    "sign": "{0} > 0 ? 1 : {0} < 0 ? -1 : {0}",
+    "logistic": "1 / (1 + exp(-{0}))",
     "single": "(float){0}",
     "add": "{0} + {1}",
     "subtract": "{0} - {1}",
@@ -43,73 +45,164 @@ _EXPRESSIONS = {
 _ACCUMULATORS = {
     "sum": ("a = 0", "a += e;"),
     "prod": ("a = 1", "a *= e;"),
-    "max": ("a = -HUGE_VAL", "if (e > a || e != e) a = e;"),
-    "min": ("a = HUGE_VAL", "if (e < a || e != e) a = e;"),
-    "argmax": ("a = 0, b = -HUGE_VAL", "if (b == b && !(e <= b)) { b = e; a = (double)k; }"),
+    "max": ("a = -INFINITY", "if (e > a || e != e) a = e;"),
+    "min": ("a = INFINITY", "if (e < a || e != e) a = e;"),
+    "argmax": ("a = 0, b = -INFINITY", "if (b == b && !(e <= b)) { b = e; a = k; }"),
 }
 
-_FILE = """\
+_FUNCTIONS = re.compile(r"\b(?!(?:if|for)\b)([a-z][a-z0-9]+)\(")
+
+_OPENING = """\
 /* A feedback policy exported by ipijax. C99; link with -lm, and do not use -ffast-math.
  *
- * policy({call}) reads {states} doubles from x and writes {actions} to u. It is re-entrant,
+ * {name}({call}) reads {states} {real}s from x and writes {actions} to u. It is re-entrant,
  * allocates nothing and keeps {stack} bytes of arrays on the stack.
  *
 {notes}
  */
+"""
+
+_FILE = """\
+{opening}#include <float.h>
 #include <math.h>
 
-void policy({parameters});
+#if FLT_RADIX != 2 || {digits}
+#error "This compiler's {real} is too narrow for this policy.{advice}"
+#endif
+
+{declaration};
 
 {tables}
-void policy({parameters})
+{declaration}
 {{
-{joined}    double w[{size}] = {{0}};
-{pointers}
+{joined}    {real} w[{size}] = {{0}};
 
 {body}
 }}
 """
 
+_HEADER = """\
+{opening}#ifndef IPIJAX_{name}_H
+#define IPIJAX_{name}_H
 
-def to_c(program: Program, notes: Sequence[str] = (), timed: bool = False) -> str:
-    """The source of a C file that defines `policy`, with `notes` in its opening comment."""
+#define {constant}_STATES {states}
+#define {constant}_ACTIONS {actions}
+
+#ifdef __cplusplus
+extern "C"
+#endif
+{declaration};
+
+#endif
+"""
+
+
+class Dialect(NamedTuple):
+    """Whether the code is in single precision, and what goes before its function's name."""
+
+    single: bool = False
+    prefix: str = ""
+
+    @staticmethod
+    def of(dtype: Any, prefix: str) -> "Dialect":
+        if not isinstance(prefix, str) or not re.fullmatch(r"([A-Za-z_][A-Za-z0-9_]*)?", prefix):
+            raise ValueError(f'prefix must be a C identifier such as "arm_", not {prefix!r}.')
+        name = dtype if isinstance(dtype, str) else np.dtype(dtype).name
+        if name not in ("float32", "float64"):
+            raise ValueError(f'dtype must be "float32" or "float64", not {dtype!r}.')
+        return Dialect(name == "float32", prefix)
+
+    @property
+    def real(self) -> str:
+        return "float" if self.single else "double"
+
+    @property
+    def width(self) -> int:
+        return 4 if self.single else 8
+
+    def table_bytes(self, program: Program) -> int:
+        return sum(t.size * (2 if _is_short(t) else self.width) for t in program.tables)
+
+    def number(self, value: float) -> str:
+        if math.isfinite(value):
+            return f"{np.float32(value)!s}f" if self.single else repr(value)
+        return "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"
+
+    def table(self, name: str, table: np.ndarray) -> str:
+        short, values = _is_short(table), table.ravel().tolist()
+        numbers = [str(int(value)) if short else self.number(value) for value in values]
+        each, kind = (24, "short") if short else (8, self.real)
+        rows = ",\n".join(",".join(numbers[i : i + each]) for i in range(0, len(numbers), each))
+        return f"static const {kind} {name}[{table.size}] = {{\n{rows}\n}};\n\n"
+
+
+_PLAIN, _DOUBLE = Signature(), Dialect()
+
+
+def to_c(
+    program: Program,
+    notes: Sequence[str] = (),
+    signature: Signature = _PLAIN,
+    dialect: Dialect = _DOUBLE,
+) -> str:
+    """The source of a C file that defines the policy, with `notes` in its opening comment."""
+    return _FILE.format(**_parts(program, notes, signature, dialect))
+
+
+def to_header(
+    program: Program, notes: Sequence[str], signature: Signature, dialect: Dialect
+) -> str:
+    """The source of the header that declares it."""
+    return _HEADER.format(**_parts(program, notes, signature, dialect))
+
+
+def _parts(
+    program: Program, notes: Sequence[str], signature: Signature, dialect: Dialect
+) -> dict[str, Any]:
     (actions,) = validate(program)
-    writer, states = _Writer(program, "xt" if timed else "x"), program.states - timed
+    writer = _Writer(program, "z" if signature.extras else "x", dialect)
     offsets, size = writer.workspace.layout()
-    if 8 * size > MAX_STACK_BYTES:
+    if dialect.width * size > MAX_STACK_BYTES:
         raise ValueError(
-            f"In C this policy needs {8 * size / 2**20:.1f} MiB of stack, over the limit of "
-            f"{MAX_STACK_BYTES >> 20} MiB. Use a smaller basis, or export to a .py file."
+            f"In C this policy needs {dialect.width * size / 2**20:.1f} MiB of stack, over the "
+            f"limit of {MAX_STACK_BYTES >> 20} MiB. Use a smaller basis, or export to a .py file."
         )
-    body = "\n".join(writer.lines)
+    body = re.sub(
+        r"\b(v\d+)\[(?:(\d+)(?=\]| \+)|)",
+        lambda m: f"w[{offsets[m[1]] + int(m[2] or 0)}{'' if m[2] else ' + '}",
+        "\n".join(writer.lines),
+    )
+    body = _FUNCTIONS.sub(r"\1f(", body) if dialect.single else body
     # Indices into a uniform array are never read, and compilers warn of unused tables.
     read = sorted({int(number) for number in re.findall(r"\bt(\d+)\[", body)})
-    return _FILE.format(
-        states=states,
-        call="x, t, u" if timed else "x, u",
-        parameters=f"const double *x, {'double t, ' * timed}double *u",
-        joined=f"    const double xt[] = {{{''.join(f'x[{k}], ' for k in range(states))}t}};\n"
-        * timed,
-        actions=actions,
-        stack=8 * size,
-        size=size,
-        notes="\n".join(f" * {note}" for note in notes),
-        tables="".join(_table(f"t{number}", program.tables[number]) for number in read),
-        pointers="\n".join(f"    double *const {k} = w + {at};" for k, at in offsets.items()),
-        body=body,
-    )
+    # Parameters are numbered, since a user's name for one may mean something else in C.
+    time, numbered = ["t"] * signature.timed, [f"p{k}" for k in range(len(signature.names))]
+    states, real, name = program.states - signature.extras, dialect.real, f"{dialect.prefix}policy"
+    arguments = [f"const {real} *x", *(f"{real} {a}" for a in time + numbered), f"{real} *u"]
+    inputs = ", ".join([*(f"x[{k}]" for k in range(states)), *numbered, *time])
+    shared = {"name": name, "states": states, "actions": actions, "real": real}
+    return shared | {
+        "opening": _OPENING.format(
+            **shared,
+            call=", ".join(["x", *time, *signature.names, "u"]),
+            stack=dialect.width * size,
+            notes="\n".join(f" * {note}" for note in notes),
+        ),
+        "constant": name.upper(),
+        "digits": "FLT_MANT_DIG < 24" if dialect.single else "DBL_MANT_DIG < 53",
+        "advice": "" if dialect.single else " Export it with dtype float32.",
+        "declaration": f"void {name}({', '.join(arguments)})",
+        "joined": f"    const {real} z[] = {{{inputs}}};\n" * (signature.extras > 0),
+        "size": size,
+        "tables": "".join(dialect.table(f"t{number}", program.tables[number]) for number in read),
+        "body": body,
+    }
 
 
-def _number(value: float) -> str:
-    if math.isfinite(value):
-        return repr(value)
-    return "NAN" if math.isnan(value) else "HUGE_VAL" if value > 0 else "-HUGE_VAL"
-
-
-def _table(name: str, table: np.ndarray) -> str:
-    numbers = [_number(value) for value in table.ravel().tolist()]
-    rows = ",\n    ".join(", ".join(numbers[i : i + 8]) for i in range(0, len(numbers), 8))
-    return f"static const double {name}[{table.size}] = {{\n    {rows}\n}};\n\n"
+def _is_short(table: np.ndarray) -> bool:
+    """Whether it holds only small whole numbers. A negative zero is none."""
+    whole = (np.abs(table) < 2**15) & (table == np.round(table))
+    return bool(np.all(whole & ((table != 0) | ~np.signbit(table))))
 
 
 def _indices(shape: Shape) -> list[str]:
@@ -119,8 +212,8 @@ def _indices(shape: Shape) -> list[str]:
 class _Writer:
     """Writes the statements of the function's body."""
 
-    def __init__(self, program: Program, state: str) -> None:
-        self.program = program
+    def __init__(self, program: Program, state: str, dialect: Dialect) -> None:
+        self.program, self.dialect = program, dialect
         self.workspace = Workspace()
         self.lines: list[str] = []
         self.depth = 1
@@ -163,7 +256,7 @@ class _Writer:
         start, n = self.workspace.now, f"n{self.depth}"
         self._line(f"for (long {n} = 0; {n} < {loop.count}; ++{n}) {{")
         self.depth += 1
-        self._line(f"{counter.at([])} = (double){n};")
+        self._line(f"{counter.at([])} = {n};")
         self._block(loop.body)
         # The carries change all at once, so an update that is a view of one is copied first.
         bases = {carry.base for carry in carries}
@@ -182,9 +275,12 @@ class _Writer:
             case "table", _:
                 table = self.program.tables[params[0]]
                 if table.size == 1:
-                    text = f"({_number(table.item())})"
+                    text = f"({self.dialect.number(table.item())})"
                     return View(text, shape, (0,) * len(shape), literal=True)
-                return View.dense(f"t{params[0]}", shape)
+                # Arithmetic on short integers would be integer arithmetic.
+                return View.dense(
+                    f"({self.dialect.real})" * _is_short(table) + f"t{params[0]}", shape
+                )
             case "reshape", [x]:
                 return x.reshaped(shape) or self._copy(x).reshaped(shape)
             case "broadcast", [x]:
@@ -213,16 +309,15 @@ class _Writer:
             statement = f"{target} = {table.at([clamped])};"
         elif step.op == "matmul":
             product = f"{args[0].at([i[0], i[1], 'k'])} * {args[1].at([i[0], 'k', i[2]])}"
-            statement = _accumulate("sum", target, product, args[0].shape[-1])
+            statement = self._accumulate("sum", target, product, args[0].shape[-1])
         elif step.op in REDUCTIONS:
-            statement = _accumulate(step.op, target, args[0].at([*i, "k"]), args[0].shape[-1])
+            statement = self._accumulate(step.op, target, args[0].at([*i, "k"]), args[0].shape[-1])
         else:
             statement = f"{target} = {_EXPRESSIONS[step.op].format(*(x.at(i) for x in args))};"
         self._each(step.shape, statement, *args)
         return result
 
-
-def _accumulate(op: str, target: str, element: str, count: int) -> str:
-    start, update = _ACCUMULATORS[op]
-    loop = f"for (long k = 0; k < {count}; ++k) {{ const double e = {element}; {update} }}"
-    return f"{{ double {start}; {loop} {target} = a; }}"
+    def _accumulate(self, op: str, target: str, element: str, count: int) -> str:
+        (start, update), real = _ACCUMULATORS[op], self.dialect.real
+        loop = f"for (long k = 0; k < {count}; ++k) {{ const {real} e = {element}; {update} }}"
+        return f"{{ {real} {start}; {loop} {target} = a; }}"

@@ -21,9 +21,11 @@ from ipijax.files.program import (
     steps,
     validate,
 )
+from ipijax.files.signature import Signature
 
 _CHUNK_ELEMENTS = 2**23
 _LITERAL_ELEMENTS = 8
+_PLAIN = Signature()
 
 _EXPRESSIONS = {
     "add": "{} + {}",
@@ -43,10 +45,6 @@ _EXPRESSIONS = {
     "argmax": "{}.argmax(axis=-1).astype(float)",
 }
 
-_JOINED = """\
-    x = np.stack(np.broadcast_arrays(*np.moveaxis(x, -1, 0), t), axis=-1)
-"""
-
 _MODULE = '''\
 """A feedback policy exported by ipijax. It needs only NumPy.
 
@@ -63,12 +61,18 @@ ACTIONS = {actions}
 _CHUNK = {chunk}
 
 
-def policy(x{time}):
+def policy(x{keywords}):
     """The action, of shape (..., ACTIONS), for a state of shape (..., STATES)."""
+    return _policy(x{extras})
+
+
+def _policy(x, *extras):
     x = np.asarray(x, dtype=float)
     if x.shape[-1:] != (STATES,):
         raise ValueError(f"Expected states of shape (..., {{STATES}}), not {{x.shape}}.")
-{joined}    rows = x.reshape(-1, x.shape[-1])
+    if extras:
+        x = np.stack(np.broadcast_arrays(*np.moveaxis(x, -1, 0), *extras), axis=-1)
+    rows = x.reshape(-1, x.shape[-1])
     u = np.empty((len(rows), ACTIONS))
     with np.errstate(all="ignore"):
         for start in range(0, len(rows), _CHUNK):
@@ -100,15 +104,18 @@ def _run(v0):
 '''
 
 
-def to_numpy(program: Program, notes: Sequence[str] = (), timed: bool = False) -> str:
+def to_numpy(program: Program, notes: Sequence[str] = (), signature: Signature = _PLAIN) -> str:
     """The source of a module that defines `policy(x)`, with `notes` in its docstring."""
     (actions,) = validate(program)
+    defaults = zip(
+        signature.names, signature.ranges.nominal if signature.ranges else (), strict=True
+    )
     per_state = sum(math.prod(step.shape) for step in steps(program.block) if step.op != "table")
     return _MODULE.format(
         notes="\n".join(notes),
-        states=program.states - timed,
-        time=", t=0.0" * timed,
-        joined=_JOINED * timed,
+        states=program.states - signature.extras,
+        keywords=", t=0.0" * signature.timed + "".join(f", {k}={float(v)!r}" for k, v in defaults),
+        extras="".join(f", {name}" for name in signature.names + ("t",) * signature.timed),
         actions=actions,
         chunk=max(1, _CHUNK_ELEMENTS // max(per_state, 1)),
         body="\n".join(_lines(program.block, "    ")),

@@ -180,7 +180,7 @@ def _size(basis: Network, value: Array) -> Array:
 
 def _miss(basis: Network, critic: Parameters, sample: _Samples) -> Array:
     value, slope = jax.value_and_grad(lambda z: basis.unscaled(critic, z)[0])(sample.states)
-    off = slope - sample.costates
+    off = jnp.where(basis.moving, slope - sample.costates, 0)
     squares = (
         (value - sample.values) ** 2,
         jnp.mean(off**2) / 4,
@@ -203,7 +203,8 @@ def _next_starts(
     draws = jax.random.uniform(keys[0], (count, n + 3))
     fresh = jax.vmap(lambda shares: box.at(basis.modes.spread(1.05 * shares - 0.025)))(draws[:, :n])
     if basis.pin is not None:
-        fresh = jnp.where(draws[:, n, None] < _NEAR, 0.3 * fresh + 0.7 * basis.pin[None, :], fresh)
+        near = 0.3 * fresh + 0.7 * jax.vmap(basis.goal_for)(fresh)
+        fresh = jnp.where(draws[:, n, None] < _NEAR, near, fresh)
     visited = visited[np.arange(count), (steps * (1 + 7 * draws[:, n + 1]) / 8).astype(int)]
     chances = losses * (jax.vmap(box.distance)(starts) < 1.3) + 1e-9
     hard = starts[jax.random.choice(keys[1], count, (count,), p=chances)]

@@ -15,6 +15,7 @@ from ipijax.flow.stepping import CHATTER, SHORTEST_STEP
 from ipijax.problem.plant import Plant
 from ipijax.tracing.arrays import directions
 from ipijax.tracing.types import (
+    Action,
     Count,
     Flag,
     Policy,
@@ -48,6 +49,7 @@ class Path(NamedTuple):
         quiet: Successive segments that changed the return by next to nothing.
         ended: Whether the run has ended.
         margin: The least of the constraints so far.
+        action: The action that is held, if there is a sample time.
     """
 
     x: State
@@ -65,6 +67,7 @@ class Path(NamedTuple):
     settled: Flag
     ended: Flag
     margin: Scalar
+    action: Action | None = None
 
     @staticmethod
     def at(x: State, step: Scalar) -> "Path":
@@ -96,7 +99,14 @@ def weighed(
 ) -> Path:
     """The path after a whole segment, with what that shows of its return and its rest."""
     box, rate, length = plant.states, plant.discount_rate, end - begin
-    time_scale, tolerance, scale = precision._replace(accuracy=_GATHERED * precision.accuracy)
+    time_scale, tolerance, scale = (
+        precision.time_scale,
+        _GATHERED * precision.accuracy,
+        precision.scale,
+    )
+    under_way = _UNDER_WAY * jnp.maximum(
+        time_scale, 0 if precision.hold is None else precision.hold
+    )
     gained, added = path.so_far - before.so_far, path.absolute - before.absolute
     shift = jnp.max(jnp.abs(path.x - before.x) / box.radius)
     # Once the return is known, stillness need not be told from the jitter of long steps.
@@ -132,6 +142,6 @@ def weighed(
         added=added,
         shrinking=added < 0.99 * before.added,
         quiet=quiet,
-        converged=kept | ((quiet >= _QUIET_AT_REST) & faded & (end > _UNDER_WAY * time_scale)),
+        converged=kept | ((quiet >= _QUIET_AT_REST) & faded & (end > under_way)),
         settled=still | (chatters & (quiet >= _QUIET_AT_REST)),
     )

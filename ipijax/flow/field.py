@@ -91,7 +91,30 @@ def closing_share(gaps: Float[Array, "times ends"]) -> tuple[Scalar, Flag]:
 
 
 def held_motion(plant: Plant, x: State, u: Action, h: Scalar, stiff: bool) -> Motion:
-    """The motion under u for a time h, to third order.
+    """The motion under u for a time h, in as many steps as a sample time needs."""
+    sampling = plant.sampling
+    if sampling is None or sampling.parts == 1:
+        return _one_step(plant, x, u, h, stiff)
+
+    def advance(so_far: Step, _: None) -> tuple[Step, State]:
+        part = _one_step(plant, so_far.end, u, h / sampling.parts, stiff or sampling.stiff).step
+        earned = so_far.earned + so_far.keep * part.earned
+        return Step(part.end, earned, so_far.keep * part.keep), part.end
+
+    step, ends = jax.lax.scan(advance, Step(x, jnp.zeros(()), jnp.ones(())), length=sampling.parts)
+    states = x, ends[sampling.parts // 2 - 1], step.end
+    return Motion(states, _faded_rewards(plant, states, u, jnp.sqrt(step.keep)), step)
+
+
+def _faded_rewards(
+    plant: Plant, states: tuple[State, State, State], u: Action, fade: Scalar
+) -> tuple[Scalar, Scalar, Scalar]:
+    first, middle, last = (plant.reward(x, u) for x in states)
+    return first, fade * middle, fade**2 * last
+
+
+def _one_step(plant: Plant, x: State, u: Action, h: Scalar, stiff: bool) -> Motion:
+    """The motion to third order.
 
     Grids and trajectory optimisers take millions of these, so the three stages of Kutta's rule are
     written out for the compiler to fuse.
@@ -109,6 +132,6 @@ def held_motion(plant: Plant, x: State, u: Action, h: Scalar, stiff: bool) -> Mo
     decay = plant.discount_rate * h
     fade = jnp.exp(-decay / 2)
     length = h * jnp.where(decay > 1e-6, (1 - fade**2) / jnp.maximum(decay, 1e-6), 1 - decay / 2)
-    rewards = plant.reward(x, u), fade * plant.reward(middle, u), fade**2 * plant.reward(end, u)
+    rewards = _faded_rewards(plant, (x, middle, end), u, fade)
     earned = length * (rewards[0] + 4 * rewards[1] + rewards[2]) / (1 + fade * (4 + fade))
     return Motion((x, middle, end), rewards, Step(end, earned, fade**2))

@@ -123,13 +123,15 @@ def follow(
     if plant.constraints is not None:
         rounding = _ROUNDING * jnp.nanstd(jax.vmap(plant.constraints)(starts), axis=0)
         edges, to_settle = Edges(plant, rounding), _STEPS_TO_BE_SAFE
+    limits = most_steps, _STEPS_ASTRAY, to_settle
+    most_steps, most_astray, to_settle = (precision.patience * steps for steps in limits)
 
     def advance(loop: _Loop) -> _Loop:
         paths, k = loop.paths, loop.segment
         usable = paths.outcome == Outcome.FINITE
         done = paths.converged & (paths.settled | paths.ended | (distance(paths.x) > FAR))
         moving = usable & ~done
-        astray = jnp.where(loop.steps_astray > 0, _STEPS_ASTRAY - loop.steps_astray, most_steps)
+        astray = jnp.where(loop.steps_astray > 0, most_astray - loop.steps_astray, most_steps)
         budget = moving * jnp.minimum(most_steps - loop.steps, astray)
         scaled = precision._replace(scale=jnp.maximum(_scale(paths, usable), precision.scale))
         segment = functools.partial(_segment, edges, times[k], times[k + 1], scaled, stiff)
@@ -149,11 +151,12 @@ def follow(
         )
 
     def unfinished(loop: _Loop) -> Flag:
-        within = (loop.steps < most_steps) & (loop.steps_astray < _STEPS_ASTRAY)
+        within = (loop.steps < most_steps) & (loop.steps_astray < most_astray)
         return loop.going & within & (loop.steps_to_settle < to_settle)
 
+    held = None if precision.hold is None else jnp.zeros((count, plant.actions.size))
     first = _Loop(
-        jax.vmap(Path.at, (0, None))(starts, time_scale / 16),
+        jax.vmap(Path.at, (0, None))(starts, time_scale / 16)._replace(action=held),
         jnp.tile(starts, (len(times), 1, 1)),
         jnp.zeros((len(times), count)),
         jnp.zeros((len(times), count), bool).at[0].set(True),
@@ -207,7 +210,7 @@ def _segment(
     """The path after one more segment, and the steps that it took."""
     plant, margin = edges.plant, jnp.minimum(path.margin, edges.margins(path.x).min())
     pace = Pace(path.step, jnp.array(False), jnp.array(False), jnp.array(0), margin)
-    start = Reached(begin, path.x, path.so_far, path.absolute, pace)
+    start = Reached(begin, path.x, path.so_far, path.absolute, pace, path.action)
     last, outcome = cross(edges, policy, start, end, precision, budget, stiff)
     runaway = (plant.states.distance(last.x) > FAR) & ~path.converged
     outcome = jnp.where(runaway, _endless(last.earned), outcome)
@@ -219,6 +222,7 @@ def _segment(
         outcome=jnp.where(budget > 0, outcome, path.outcome),
         forced=last.pace.forced,
         margin=last.pace.margin,
+        action=last.action,
     )
     judged = weighed(plant, policy, path, moved, begin, end, precision)
     moved = jax.tree.map(functools.partial(jnp.where, last.t >= end), judged, moved)

@@ -15,7 +15,8 @@ import optimistix as optx
 from ipijax.flow.field import closed_loop_rates, with_cheap_slope
 from ipijax.flow.solvers import Rodas3
 from ipijax.flow.stepping import CHATTER, FAR, SHORTEST_STEP, STUCK, Edges, Limited, Pace, Sliding
-from ipijax.tracing.types import Array, Count, Flag, Policy, Scalar, State
+from ipijax.problem.sampling import next_sample
+from ipijax.tracing.types import Action, Array, Count, Flag, Policy, Scalar, State
 
 _STEPS_IN_PLACE = 1024  # A path that chatters in place this long does so to its segment's end.
 # A path that is stuck this many half-widths out has blown up; nearer in, it has met NaN.
@@ -35,21 +36,32 @@ class Outcome(enum.IntEnum):
 
 
 class Reached(NamedTuple):
-    """How far a path got: the time, the state, the returns of R and of |R|, and the pace."""
+    """How far a path got: the time, the state, the returns of R and of |R|, and the pace.
+
+    With a sample time it also has the action that is held.
+    """
 
     t: Scalar
     x: State
     earned: Scalar
     absolute: Scalar
     pace: Pace
+    action: Action | None
 
 
 class Precision(NamedTuple):
-    """A step may err by ``accuracy`` of the box, and by that share of ``scale`` in the return."""
+    """A step may err by ``accuracy`` of the box, and by that share of ``scale`` in the return.
+
+    Attributes:
+        hold: The time for which each action is held, if it is.
+        patience: How many times the usual counts of steps that calls for.
+    """
 
     time_scale: Scalar
     accuracy: Scalar
     scale: Scalar
+    hold: Scalar | None = None
+    patience: Count | int = 1
 
 
 def cross(
@@ -65,8 +77,16 @@ def cross(
     plant, box, time_scale = edges.plant, edges.plant.states, precision.time_scale
     policy = with_cheap_slope(policy, plant) if stiff else policy
 
+    def solved(last: Reached) -> Reached:
+        if precision.hold is None:
+            return _solve(edges, policy, last, end, precision, budget, stiff)
+        due, until = next_sample(last.t, precision.hold)
+        u = jnp.where(due, policy(last.x), last.action)  # type: ignore[arg-type]
+        last, until = last._replace(action=u), jnp.minimum(until, end)
+        return _solve(edges, lambda x: u, last, until, precision, budget, stiff)
+
     def advance(last: Reached) -> Reached:
-        now = _solve(edges, policy, last, end, precision, budget, stiff)
+        now = solved(last)
         stays = (now.pace.steps - last.pace.steps == _STEPS_IN_PLACE) & (now.t < end)
         stays &= jnp.max(jnp.abs(now.x - last.x) / box.radius) < CHATTER
         stays &= now.pace.step <= 8 * SHORTEST_STEP * time_scale
@@ -135,4 +155,5 @@ def _solve(
         jnp.where(share < 1, last.t + length * share, end),
         pace._replace(step=length * pace.step),
     )
-    return Reached(t, origin + y[:n], last.earned + y[n], last.absolute + y[n + 1], pace)
+    returns = last.earned + y[n], last.absolute + y[n + 1]
+    return Reached(t, origin + y[:n], *returns, pace, last.action)

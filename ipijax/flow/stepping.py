@@ -72,17 +72,10 @@ class Edges(eqx.Module):
         return jnp.any(self.ends(x) <= 0) | self.violated(x)
 
 
-class Sliding(diffrax.AbstractWrappedSolver):
-    """Takes Euler's step where the solver's own is too inaccurate, and can be no shorter.
-
-    Across a switch Euler's rule slides as Filippov's solution does, where the stages of a
-    high-order rule stray far to either side.
-    """
+class Wrapped(diffrax.AbstractWrappedSolver):
+    """A solver whose subclass changes only its step."""
 
     solver: diffrax.AbstractSolver  # type: ignore[misc]
-    sizes: Array
-    accuracy: Scalar
-    shortest: Scalar
 
     scan_kind: ClassVar[str] = "lax"  # diffrax asks a wrapper whatever it asks the wrapped.
 
@@ -102,6 +95,18 @@ class Sliding(diffrax.AbstractWrappedSolver):
 
     def init(self, *inputs: PyTree) -> PyTree:  # type: ignore[override]
         return self.solver.init(*inputs)
+
+
+class Sliding(Wrapped):
+    """Takes Euler's step where the solver's own is too inaccurate, and can be no shorter.
+
+    Across a switch Euler's rule slides as Filippov's solution does, where the stages of a
+    high-order rule stray far to either side.
+    """
+
+    sizes: Array
+    accuracy: Scalar
+    shortest: Scalar
 
     def step(  # type: ignore[override]
         self, terms: PyTree, t0: Scalar, t1: Scalar, y0: Array, args: None, memory: PyTree, _: Flag

@@ -79,21 +79,19 @@ def simulate_held(
 ) -> Window:
     """As `simulate`, asking a costly policy once in each step and not five times.
 
-    The action for a step is the policy's at a prediction of the step's midpoint.
+    The action for a step is the policy's at a prediction of the step's midpoint. With a sample
+    time it is that at the step's start, as in the real loop.
     """
-    h = duration / how.steps
+    h, sampling, each = duration / how.steps, plant.sampling, how._replace(steps=2, trapezoid=False)
+    if sampling is not None:
+        each = Stepping(2 * sampling.parts, False, "rodas3" if sampling.stiff else how.integrator)
 
-    def advance(
-        state: tuple[Array, Array], _: None
-    ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-        x, u = state
-        u = plant.limit(policy(x if how.stiff else x + h / 2 * plant.dynamics(x, u)))
-        states = march(lambda t, x: plant.dynamics(x, u), x, h, 2, how.integrator)
-        return (states[-1], u), (states, u)
+    def advance(last: tuple[State, Action], begin: Scalar) -> tuple[tuple[State, Action], Window]:
+        x, u = last
+        u = plant.limit(policy(x if how.stiff or sampling else x + h / 2 * plant.dynamics(x, u)))
+        part = simulate(plant, lambda t, x: u, x, h, each)
+        return (part.x[-1], u), part._replace(t=begin + part.t)
 
-    states, actions = jax.lax.scan(advance, (x, plant.limit(policy(x))), length=how.steps)[1]
-    times = (np.arange(how.steps)[:, None] + np.array([0, 0.5, 1])).ravel()
-    quadrature = h / 6 * np.tile([1.0, 4, 1], how.steps)
-    return Window(
-        h * times, states.reshape(len(times), -1), jnp.repeat(actions, 3, axis=0), quadrature
-    )
+    first = x, jnp.zeros(plant.actions.size) if sampling else plant.limit(policy(x))
+    parts = jax.lax.scan(advance, first, h * np.arange(how.steps))[1]
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), parts)

@@ -9,6 +9,7 @@ import equinox as eqx
 import jax.numpy as jnp
 
 from ipijax.critics import Critic
+from ipijax.critics.improvement.held import HeldGreedy
 from ipijax.critics.improvement.maximiser import Maximiser
 from ipijax.critics.improvement.policies import Greedy, Tabled
 from ipijax.critics.rows import Rows
@@ -90,7 +91,8 @@ class Method(Settings):
         """The next policy."""
         if weights.actor is not None:
             return Tabled(self.basis, weights.actor, plant.actions)
-        return Greedy(self.basis, weights.critic, plant, self.maximiser(plant))
+        greedy = Greedy if plant.sampling is None else HeldGreedy
+        return greedy(self.basis, weights.critic, plant, self.maximiser(plant))
 
     def value(self, critic: Parameters, policy: Policy) -> Callable[[Array], Array]:
         """The value function of the policy that the critic was fitted for."""

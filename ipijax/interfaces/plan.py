@@ -11,6 +11,7 @@ from ipijax.problem.barrier import Barrier
 from ipijax.problem.box import Box
 from ipijax.problem.goal import Goal, Units
 from ipijax.problem.modes import Modes
+from ipijax.problem.sampling import Sampling
 from ipijax.tracing.arrays import Points
 from ipijax.tracing.types import (
     Array,
@@ -56,7 +57,8 @@ class Plan(eqx.Module):
         horizon: If set, the value looks ahead along the closed loop as far as this says.
         watch: With constraints, how far `feasible` follows it.
         barrier: The cost that keeps policies clear of the constraints.
-        conditions: Those of the problem that it was planned for.
+        extensions: Those of the problem that it was planned for.
+        sampling: Its sample time, with the steps that one needs.
         stand_in: The name of the controller that earned more than the fit, and took its place.
         handover: If set, the distance from the goal within which LQR acts, in half-widths.
         chosen: The names of the method's settings that the solver filled in.
@@ -82,7 +84,8 @@ class Plan(eqx.Module):
     horizon: Horizon | None = None
     watch: Horizon | None = None
     barrier: Barrier = eqx.field(default_factory=Barrier, repr=False)
-    conditions: tuple[str, ...] = eqx.field(static=True, default=())
+    extensions: tuple[str, ...] = eqx.field(static=True, default=())
+    sampling: Sampling | None = None
     stand_in: str | None = eqx.field(static=True, default=None)
     handover: Scalar | None = None
     chosen: tuple[str, ...] = eqx.field(static=True, default=())

@@ -112,7 +112,7 @@ class _SoftenedEnd(eqx.Module):
 
 
 @compiled_with(light=True)
-def find_barrier(plant: Plant, units: Units, goal: State, rests: Flag | np.bool_) -> Barrier:
+def find_barrier(plant: Plant, units: Units, goals: Array, rests: Flag | np.bool_) -> Barrier:
     """The barrier for a plant. If paths rest at a goal that is feasible, it costs nothing there."""
     box, constraints = plant.states, plant.constraints
     assert constraints is not None
@@ -125,6 +125,9 @@ def find_barrier(plant: Plant, units: Units, goal: State, rests: Flag | np.bool_
     nearest = jnp.argsort(jnp.abs(margins) / (slopes + 1e-300), axis=0)[:16]
     sizes = jnp.median(jnp.take_along_axis(slopes, nearest, axis=0), axis=0)
     sizes = jnp.where(sizes > 0, sizes, jnp.abs(margins).max(0) + 1e-100)
-    depth, spare = _BACK_OFFS.get(box.size, _BACK_OFF_OF_A_NETWORK), constraints(goal)
+    depth, spare = (
+        _BACK_OFFS.get(box.size, _BACK_OFF_OF_A_NETWORK),
+        jax.vmap(constraints)(goals).min(0),
+    )
     back_offs = jnp.minimum(depth * sizes, jnp.where(rests & (spare >= 0), spare / 2, jnp.inf))
     return Barrier(sizes, np.array(depth), back_offs, units.reward, units.time, np.ones(()))

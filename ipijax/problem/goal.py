@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipijax.problem.plant import Plant
+from ipijax.problem.track import Track
 from ipijax.tracing.checks import constant, is_traced
 from ipijax.tracing.compiler import compiled, compiled_with
 from ipijax.tracing.linalg import damped_solve, find_root
@@ -24,9 +25,22 @@ from ipijax.tracing.types import (
 
 
 class Goal(NamedTuple):
+    """A state and an action. With parameters they are the nominal ones, and move along a track."""
+
     state: Array
     action: Array
     found: Flag | np.bool_
+    track: Track | None = None
+
+    @property
+    def everywhere(self) -> Array:
+        """The state, or states all along the track, one a row."""
+        return self.state[None] if self.track is None else _along(self.track)
+
+
+@compiled_with(light=True)
+def _along(track: Track) -> Array:
+    return track.goals(64)
 
 
 class Units(NamedTuple):

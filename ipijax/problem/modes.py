@@ -104,7 +104,7 @@ class _Projected(eqx.Module):
 def may_reduce(plant: Plant) -> bool:
     box = plant.states
     return box.size >= _LEAST_STATES and not (
-        any(box.periodic) or plant.linear_quadratic or plant.conditions
+        any(box.periodic) or plant.linear_quadratic or plant.conditions or plant.ranges
     )
 
 

@@ -1,6 +1,7 @@
 """The optimal control problem."""
 
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import equinox as eqx
@@ -12,6 +13,7 @@ from jaxtyping import PyTree
 from ipijax.problem.box import Box
 from ipijax.problem.structure import Separable, as_pytree
 from ipijax.tracing.checks import as_floats, is_traced, require_positive
+from ipijax.tracing.ranges import Ranges, check_names
 from ipijax.tracing.types import (
     Array,
     Numbers,
@@ -32,11 +34,14 @@ class Problem(eqx.Module):
         actions: Hard limits on the action. Left out, they are those of a `SaturatingPenalty`, or
             else infinite.
         discount_rate: Per unit of time: −ln γ in the paper's terms. Zero is undiscounted.
-        args: PyTree pytree, passed to the functions. Its numbers can be differentiated and swept.
+        args: Any pytree, passed to the functions. Its numbers can be differentiated and swept.
         constraints: ``constraints(x, args)``, a number or a vector that must stay at or above zero.
         target: ``target(x, args)``. The run ends when this number reaches zero from above.
         horizon: The time at which the run ends.
         terminal_reward: ``terminal_reward(x, args)``, paid when the run ends, and discounted.
+        parameters: For entries of a dict ``args`` that change at run time, ``{name: (low, high)}``.
+            One solve covers the ranges, and the policy takes each name as a keyword.
+        sample_time: The time for which each action is held. By default it changes continuously.
     """
 
     dynamics: Callable[..., Array] | None
@@ -49,6 +54,8 @@ class Problem(eqx.Module):
     target: Callable[..., Array] | None
     horizon: Scalar | None
     terminal_reward: Callable[..., Array] | None
+    parameters: Mapping[str, Array] | None
+    sample_time: Scalar | None
 
     def __init__(
         self,
@@ -63,6 +70,8 @@ class Problem(eqx.Module):
         target: Callable[..., Array] | None = None,
         horizon: Numbers | None = None,
         terminal_reward: Callable[..., Array] | None = None,
+        parameters: Mapping[str, Numbers] | None = None,
+        sample_time: Numbers | None = None,
     ):
         self.dynamics = None if dynamics is None else as_pytree(dynamics, "dynamics")
         self.reward = as_pytree(reward, "reward")
@@ -76,7 +85,24 @@ class Problem(eqx.Module):
         self.terminal_reward = (
             None if terminal_reward is None else as_pytree(terminal_reward, "terminal_reward")
         )
+        if not isinstance(parameters, Mapping | None):
+            raise TypeError(f"parameters must be {{name: (low, high)}}, not {parameters!r}.")
+        # JAX sorts a plain dict, and the order is that of the exported arguments.
+        ends = [
+            (name, as_floats(ends, f"The range of {name}"))
+            for name, ends in (parameters or {}).items()
+        ]
+        self.parameters = OrderedDict(ends) or None
+        self.sample_time = None if sample_time is None else as_floats(sample_time, "sample_time")
         self.check()
+
+    @property
+    def ranges(self) -> Ranges | None:
+        """The parameters that change at run time, if any do."""
+        if self.parameters is None:
+            return None
+        rows = [[*ends, self.args[name]] for name, ends in self.parameters.items()]
+        return Ranges(tuple(self.parameters), *as_floats(rows).T)
 
     def check(self) -> None:
         """Raise if the problem is known to be malformed."""
@@ -110,6 +136,26 @@ class Problem(eqx.Module):
             )
         if isinstance(self.reward, Separable):
             self.reward.penalty.check()
+        require_positive(self.sample_time, "sample_time")
+        check_names(tuple(self.parameters or ()))
+        for name, ends in (self.parameters or {}).items():
+            _check_range(name, ends, self.args)
+
+
+def _check_range(name: str, ends: Array, args: PyTree) -> None:
+    if not isinstance(args, Mapping) or name not in args:
+        raise ValueError(
+            f"The parameter {name} must be a key of args, as in args={{{name!r}: 1.0}}."
+        )
+    if not eqx.is_array(value := args[name]) or np.ndim(value):
+        raise ValueError(f"args[{name!r}] must be one number. Give each entry a name of its own.")
+    if np.shape(ends) != (2,) or not (is_traced(ends) or -np.inf < ends[0] < ends[1] < np.inf):
+        raise ValueError(f"The range of {name} must be (low, high), finite and rising, not {ends}.")
+    if not (is_traced((ends, value)) or float(ends[0]) <= np.asarray(value) <= float(ends[1])):
+        raise ValueError(
+            f"args[{name!r}] is {value}, outside its range {ends}. It is the value that {name} has "
+            "when left out, so move it into the range."
+        )
 
 
 def numbers_as_arrays(tree: PyTree) -> Any:

@@ -6,6 +6,7 @@ Hessian of H as its weights. The costate λ is zero where the reward itself peak
 regulation; it is not where the reward trades the state against the action that holds it.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -17,9 +18,11 @@ from jaxtyping import PyTree
 from ipijax.problem.box import Box
 from ipijax.problem.goal import Goal, Units
 from ipijax.problem.plant import Plant
+from ipijax.problem.riccati import riccati
+from ipijax.problem.track import Local, Track, nodes
 from ipijax.tracing.arrays import clip, directions, scatter
 from ipijax.tracing.compiler import compiled_with
-from ipijax.tracing.linalg import find_root, singly
+from ipijax.tracing.linalg import find_root
 from ipijax.tracing.types import (
     Array,
     Flag,
@@ -33,6 +36,8 @@ _SEARCH_WIDTHS = np.array([1.0, 1, 3, 3, 9, 9])
 _NEGLIGIBLE = 1e-7
 # Moves a mode that is neither stable nor weighted off the imaginary axis, and changes nothing else.
 _LEAST_SHIFT = 1e-13
+# What must hold for every value of the parameters.
+_FOR_ALL = ("steady", "stationary", "exists", "steers", "reach")
 
 
 class Regulator(eqx.Module):
@@ -50,6 +55,7 @@ class Regulator(eqx.Module):
             effect changes sign, as that of a pendulum's cart does.
         reach: The most half-widths from the steady state within which it may act for another
             policy.
+        track: How the first five move with the parameters, if there are any.
     """
 
     state: Array
@@ -64,16 +70,24 @@ class Regulator(eqx.Module):
     reach: Scalar
     states: Box
     actions: Box
+    track: Track | None = None
+
+    def near(self, x: State) -> "Regulator":
+        """The regulator for the parameters that are in x."""
+        if self.track is None:
+            return self
+        return dataclasses.replace(self, **self.track.at(x)._asdict(), track=None)
 
     def unclipped(self, x: State) -> Array:
-        return self.action - self.gain @ self.states.offset(x, self.state)
+        local = self.near(x)
+        return local.action - local.gain @ self.states.offset(x, local.state)
 
     def __call__(self, x: State) -> Array:
         return clip(self.unclipped(x), self.actions.low, self.actions.high)
 
     @property
     def goal(self) -> Goal:
-        return Goal(self.state, self.action, self.stationary)
+        return Goal(self.state, self.action, self.stationary, self.track)
 
 
 class RiccatiValue(eqx.Module):
@@ -82,8 +96,9 @@ class RiccatiValue(eqx.Module):
     regulator: Regulator
 
     def __call__(self, x: State) -> Array:
-        offset = self.regulator.states.offset(x, self.regulator.state)
-        return self.regulator.level - offset @ self.regulator.cost @ offset
+        local = self.regulator.near(x)
+        offset = local.states.offset(x, local.state)
+        return local.level - offset @ local.cost @ offset
 
 
 class _Scaled(NamedTuple):
@@ -108,8 +123,8 @@ class _Scaled(NamedTuple):
         """The reward and the dynamics."""
         plant, (x, u) = self.plant, self.point(z)
         drift = plant.dynamics(x, u) * self.units.time / plant.states.radius
-        # A clock never rests. In its place stands a state that settles and matters to nothing.
-        drift = drift.at[-1].set(-z[len(x) - 1]) if plant.timed else drift
+        # A clock never rests, and a parameter rests anywhere. Here they settle on the guess's.
+        drift = jnp.concatenate([drift[: plant.own], -z[plant.own : len(x)]])
         return plant.reward(x, u) / self.units.reward, drift
 
     def conditions(self, unknowns: Array) -> tuple[Array, Array, Array]:
@@ -122,8 +137,37 @@ class _Scaled(NamedTuple):
 @compiled_with(light=True)
 def find_regulator(plant: Plant, guess: Goal, units: Units) -> Regulator:
     """The regulator about the best steady state that a spread of starts leads to."""
+    if plant.ranges is None:
+        return _regulator(plant, guess, units, not plant.linear_quadratic)
+    own, ranges = plant.own, Box(plant.ranges.low, plant.ranges.high)
+    shares, nearest = nodes(ranges.size)
+
+    def at(state: State, values: Array) -> State:
+        return jnp.asarray(state).at[own : own + ranges.size].set(values)
+
+    def next_node(goals: tuple[Array, Array], node: PyTree) -> tuple[PyTree, Regulator]:
+        """Each goal is sought from its neighbour's, so that all lie on one branch."""
+        k, share, neighbour = node
+        start = at(goals[0][neighbour], ranges.at(share))
+        found = _regulator(plant, Goal(start, goals[1][neighbour], guess.found), units, False)
+        state = start + plant.states.offset(found.state, start)
+        goals = jax.tree.map(lambda rows, row: rows.at[k].set(row), goals, (state, found.action))
+        return goals, dataclasses.replace(found, state=state)
+
+    middle = _regulator(plant, guess._replace(state=at(guess.state, ranges.centre)), units, True)
+    first = tuple(jnp.tile(part, (len(shares), 1)) for part in (middle.state, middle.action))
+    each = jax.lax.scan(next_node, first, (np.arange(len(shares)), shares, nearest))[1]
+    exists = each.exists.all()
+    gain, cost = exists * each.gain[..., :own], exists * each.cost[:, :own, :own]
+    found = Local(each.state[:, :own], each.action, each.level, gain, cost)
+    track = Track.through(found, ranges, at(middle.state, plant.ranges.nominal))
+    whole = {name: getattr(each, name).min() for name in _FOR_ALL}
+    return dataclasses.replace(middle, **track.at(track.origin)._asdict(), **whole, track=track)
+
+
+def _regulator(plant: Plant, guess: Goal, units: Units, search: bool) -> Regulator:
     problem, n, m = _Scaled(plant, guess, units), plant.states.size, plant.actions.size
-    unknowns, steady, optimal = _best_steady_state(problem)
+    unknowns, steady, optimal = _best_steady_state(problem, search)
     state, unlimited = problem.point(unknowns[: n + m])
     action, costate = plant.limit(unlimited), unknowns[n + m :]
 
@@ -135,10 +179,16 @@ def find_regulator(plant: Plant, guess: Goal, units: Units) -> Regulator:
     # An action that the Hamiltonian presses against its limit stays there.
     free = jnp.append(jnp.ones(n, bool), jnp.abs(slope[n:]) < _NEGLIGIBLE)
     weights = jnp.where(free[:, None] & free[None, :], -hessian / 2, jnp.eye(n + m))
-    shift = (plant.discount_rate * units.time / 2 + _LEAST_SHIFT) * jnp.eye(n, n + m)
-    cost, gain, solved = _riccati(jnp.where(free[None, :], jacobian, 0) - shift, weights)
+    own, moving = plant.own, np.r_[: plant.own, n : n + m]
+    cost, gain, solved = riccati(
+        jnp.where(free[None, :], jacobian, 0)[:own, moving],
+        weights[moving][:, moving],
+        plant.discount_rate * units.time / 2 + _LEAST_SHIFT,
+        plant.sampling and plant.sampling.time / units.time,
+    )
+    cost, gain = jnp.pad(cost, (0, n - own)), jnp.pad(gain, ((0, 0), (0, n - own)))
     exists, radius = optimal & solved, plant.states.radius
-    pull = slope - costate @ jnp.nan_to_num(jacobian)
+    pull = (slope - costate @ jnp.nan_to_num(jacobian))[moving]
     gain = jnp.where(exists, units.action[:, None] * gain / radius[None, :], 0)
 
     def push(x: State) -> Array:
@@ -176,7 +226,7 @@ def _reach(plant: Plant, goal: State) -> Scalar:
     return jnp.max(clear * radii)
 
 
-def _best_steady_state(problem: _Scaled) -> tuple[Array, Array, Array]:
+def _best_steady_state(problem: _Scaled, search: bool) -> tuple[Array, Array, Array]:
     """z and its costate, whether they are steady, and whether they meet the conditions above.
 
     A reward with a kink at its goal meets no condition on slopes. Such a goal is nearly always
@@ -207,7 +257,9 @@ def _best_steady_state(problem: _Scaled) -> tuple[Array, Array, Array]:
         return unknowns, solved & jnp.isfinite(merit), merit
 
     states, by_level = jnp.stack([problem.guess.state]), np.array([False])
-    if not plant.linear_quadratic:
+    if plant.parameters:
+        states, by_level = jnp.tile(states, (2, 1)), np.array([False, True])
+    if search:
         shares = 2 * scatter(48 if n <= 16 else 6, n, seed=5) - 1
         shares *= np.repeat(_SEARCH_WIDTHS, len(shares) // len(_SEARCH_WIDTHS))[:, None]
         likely = jnp.stack([problem.guess.state, box.centre, jnp.zeros(n)])
@@ -221,42 +273,5 @@ def _best_steady_state(problem: _Scaled) -> tuple[Array, Array, Array]:
         return states.at[0].set(problem.point(found[0][:size])[0]), found
 
     # A goal found by its level may be smooth after all, so a second pass starts from the best.
-    passes = jax.lax.scan(among, states, length=1 if plant.linear_quadratic else 2)[1]
+    passes = jax.lax.scan(among, states, length=1 + search)[1]
     return jax.tree.map(lambda leaf: leaf[-1], passes)
-
-
-@singly
-def _riccati(dynamics: Array, weights: Array) -> tuple[Array, Array, Array]:
-    """P, K and whether they exist, for ẋ = [A B]z and the cost z'[Q N; N' R]z.
-
-    The stable subspace of the Hamiltonian matrix comes from its sign function, by Roberts's
-    iteration, which unlike a Schur form needs only what JAX has on every device:
-    https://doi.org/10.1080/00207178008922881.
-    """
-    n = len(dynamics)
-    A, B, Q, N, R = (
-        dynamics[:, :n],
-        dynamics[:, n:],
-        weights[:n, :n],
-        weights[:n, n:],
-        weights[n:, n:],
-    )
-    solved = jax.scipy.linalg.cho_solve(jax.scipy.linalg.cho_factor(R), jnp.hstack([B.T, N.T]))
-    to_gain, direct = solved[:, :n], solved[:, n:]
-    A, G, Q = A - B @ direct, B @ to_gain, Q - N @ direct
-
-    def advance(state: PyTree) -> PyTree:
-        sign, inverse = state[0], jnp.linalg.inv(state[0])
-        balance = jnp.sqrt(jnp.linalg.norm(inverse) / jnp.linalg.norm(sign))
-        new = (balance * sign + inverse / balance) / 2
-        return new, jnp.linalg.norm(new - sign) / jnp.linalg.norm(new), state[2] + 1
-
-    start = jnp.block([[A, -G], [-Q, -A.T]]), jnp.ones(()), jnp.array(0)
-    sign, change, _ = jax.lax.while_loop(lambda s: (s[1] > 1e-13) & (s[2] < 60), advance, start)
-    table = jnp.linalg.qr(jnp.roll(sign + jnp.eye(2 * n), n, axis=1), mode="r")
-    P = -jax.scipy.linalg.solve_triangular(table[:n, :n], table[:n, n:])
-    P = (P + P.T) / 2
-    terms = jnp.stack([A.T @ P, P @ A, -P @ G @ P, Q])
-    met = jnp.linalg.norm(terms.sum(0)) <= _NEGLIGIBLE * jnp.linalg.norm(terms)
-    # If a mode cannot be stabilised, the subspace is no graph over the states.
-    return P, to_gain @ P + direct, met & (change < _NEGLIGIBLE) & (jnp.abs(P).max() < 1e14)

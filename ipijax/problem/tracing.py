@@ -15,8 +15,9 @@ from ipijax.problem.ending import Ending
 from ipijax.problem.penalties import Penalty, SaturatingPenalty
 from ipijax.problem.plant import GivenPolicy, Plant
 from ipijax.problem.problem import Problem, numbers_as_arrays
+from ipijax.problem.sampling import Sampling
 from ipijax.problem.structure import ControlAffine, Decomposed, Separable
-from ipijax.tracing.checks import as_floats, constant, is_traced, require_x64
+from ipijax.tracing.checks import as_floats, constant, is_traced, require_x64, underivable
 from ipijax.tracing.expression import Expression
 from ipijax.tracing.function import StateFunction
 from ipijax.tracing.types import (
@@ -44,10 +45,13 @@ def trace_problem(problem: Problem) -> Plant:
         )
     plant = _trace_with(problem, penalty, *declared) if declared else _inferred(problem, penalty)
     plant = _with_conditions(plant, problem)
-    if problem.horizon is None or plant.dynamics is None:
-        return plant
-    timed = _with_clock(problem)
-    return _with_conditions(_trace_with(timed, penalty, plant.actions.size), timed)
+    ranges, linear = problem.ranges, plant.linear_quadratic
+    if plant.dynamics is not None and (ranges or problem.horizon is not None):
+        wider = _with_extra_states(problem)
+        plant = _with_conditions(_trace_with(wider, penalty, plant.actions.size), wider)
+    sampling = None if problem.sample_time is None else Sampling(underivable(problem.sample_time))
+    linear &= ranges is not None
+    return dataclasses.replace(plant, ranges=ranges, sampling=sampling, linear_if_fixed=linear)
 
 
 def _with_conditions(plant: Plant, problem: Problem) -> Plant:
@@ -78,22 +82,32 @@ def _with_conditions(plant: Plant, problem: Problem) -> Plant:
     )
 
 
-def _with_clock(problem: Problem) -> Problem:
-    """The problem with the time to go as its last state."""
+def _with_extra_states(problem: Problem) -> Problem:
+    """The problem with its parameters as states that stay, and then the time to go."""
+    box, n, names = problem.states, problem.states.size, tuple(problem.parameters or ())
+    ends = [*(problem.parameters or {}).values()]
+    ends += [] if problem.horizon is None else [(0.0, constant(problem.horizon))]
+    speeds, (low, high) = -1.0 * (np.arange(len(ends)) >= len(names)), as_floats(ends).T
 
-    def blind(function: Callable[..., Array] | None) -> PyTree:
-        return None if function is None else lambda x, *rest: function(x[:-1], *rest)
+    def widened(function: Callable[..., Array] | None) -> PyTree:
+        def call(x: State, *rest: PyTree) -> Array:
+            args = {**rest[-1], **dict(zip(names, x[n:], strict=False))} if names else rest[-1]
+            return function(x[:n], *rest[:-1], args)  # type: ignore[misc]
 
-    box, motion = problem.states, blind(problem.dynamics)
-    xp: ModuleType = jnp if is_traced((box, horizon := constant(problem.horizon))) else np
+        return None if function is None else call
+
+    motion = widened(problem.dynamics)
+    xp: ModuleType = jnp if is_traced((box, low, high)) else np
     return dataclasses.replace(
         problem,
-        dynamics=lambda x, u, args: jnp.append(jnp.asarray(motion(x, u, args)), -1.0),
-        reward=blind(problem.reward),
-        states=Box(xp.append(box.low, 0.0), xp.append(box.high, horizon), (*box.periodic, False)),
-        constraints=blind(problem.constraints),
-        target=blind(problem.target),
-        terminal_reward=blind(problem.terminal_reward),
+        dynamics=lambda x, u, args: jnp.append(jnp.asarray(motion(x, u, args)), speeds),
+        reward=widened(problem.reward),
+        states=Box(
+            xp.append(box.low, low), xp.append(box.high, high), box.periodic + (False,) * len(ends)
+        ),
+        constraints=widened(problem.constraints),
+        target=widened(problem.target),
+        terminal_reward=widened(problem.terminal_reward),
     )
 
 
@@ -134,27 +148,32 @@ def trace_policy(policy: UserFunction | None, plant: Plant) -> GivenPolicy:
     if not callable(policy):
         raise TypeError(f"A policy must be a function of the state, not {policy!r}.")
 
+    own, wanted = plant.own, _keywords(policy, plant) if plant.own < n else ()
+
     def action(x: State, horizon: Scalar | None) -> Array:
-        if horizon is None:
-            u = jnp.asarray(policy(x))
-        elif _takes_time(policy):
-            u = jnp.asarray(policy(x[:-1], horizon - x[-1]))  # type: ignore[call-arg]
-        else:
-            u = jnp.asarray(policy(x[:-1]))
+        given = {name: x[own + k] for k, name in enumerate(plant.parameters) if name in wanted}
+        time = [horizon - x[-1]] if horizon is not None and "t" in wanted else []
+        u = jnp.asarray(policy(x[:own], *time, **given))
         return u.reshape(1) if m == 1 and u.ndim == 0 else u
 
     horizon = plant.ending and plant.ending.horizon
     return GivenPolicy(trace(action, "policy(x)", [n], horizon, (m,)), plant.actions)
 
 
-def _takes_time(policy: UserFunction) -> bool:
-    """Whether it is ``policy(x, t)``. A second argument with a default must be named t."""
+def _keywords(policy: UserFunction, plant: Plant) -> tuple[str, ...]:
+    """Which of the parameters it takes, and "t" if its second argument is the time.
+
+    That is so if the argument is named t, or has no default and is no parameter.
+    """
     if isinstance(policy, StateFunction):
-        return policy.horizon is not None
-    second = list(inspect.signature(policy).parameters.values())[1:2]
-    return any(
-        p.name == "t" or (p.default is p.empty and p.kind < p.VAR_POSITIONAL) for p in second
-    )
+        return policy.parameters + ("t",) * (policy.horizon is not None)
+    later = list(inspect.signature(policy).parameters.values())[1:]
+    every = any(p.kind == p.VAR_KEYWORD for p in later)
+    names = [name for name in plant.parameters if every or name in [p.name for p in later]]
+    for p in later[:1]:
+        needed = p.default is p.empty and p.kind < p.VAR_POSITIONAL and p.name not in names
+        names += ["t"] * (p.name == "t" or needed)
+    return tuple(names)
 
 
 def constant_policy(action: Action, plant: Plant) -> GivenPolicy:

@@ -1,6 +1,7 @@
 """One attempt at an answer with a planned method: run it, then judge it."""
 
 import abc
+import dataclasses
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -121,7 +122,7 @@ def attempt(task: Task, method: Method, initial: Policy) -> Attempt:
     else:
         prepared, blank = method.plan.source.prepare(plant, method), method.blank(plant).critic
         critic = fit_critic(plant, aimed, initial, prepared, blank)
-    value = _anchored(plant, method, method.value(critic, initial))
+    value = _anchored(task, method, method.value(critic, initial))
     return judged(task, Attempt(method, initial, critic, value, initial, initial, None))
 
 
@@ -137,7 +138,10 @@ def concluded(task: Task, method: Method, initial: Policy, run: Run) -> Attempt:
     elif task.regulator is not None:
         handover = np.zeros(()) if rounds else method.plan.handover
         policy = regulated(policy, task.regulator, region_of(plant, method), handover)
-    value = _anchored(plant, method, method.value(run.critic, evaluated))
+        if plant.has_only_lqr:
+            radius = jnp.where(task.regulator.exists, jnp.inf, policy.radius)
+            policy = dataclasses.replace(policy, radius=radius)
+    value = _anchored(task, method, method.value(run.critic, evaluated))
     return judged(task, Attempt(method, initial, run.critic, value, evaluated, policy, run))
 
 
@@ -208,12 +212,18 @@ def region_of(plant: Plant, method: Method) -> Box:
     return Box(xp.minimum(box.low, domain.low), xp.maximum(box.high, domain.high), box.periodic)
 
 
-def _anchored(plant: Plant, method: Method, value: Value) -> Value:
-    return (
-        value
-        if method.plan.fitter.anchors
-        else Anchored(value, Boundary.at(method.plan.goal, plant))
-    )
+def _anchored(task: Task, method: Method, value: Value) -> Value:
+    """With parameters the constant differs for each value, and no fit pins them all."""
+    plant, regulator = task.plant, task.regulator
+    if method.plan.goal.track is None:
+        return (
+            value
+            if method.plan.fitter.anchors
+            else Anchored(value, Boundary.at(method.plan.goal, plant))
+        )
+    boundary = Boundary.at(method.plan.goal if regulator is None else regulator.goal, plant)
+    rests = regulator is not None and regulator.exists
+    return Anchored(value, boundary._replace(fixes_slope=boundary.fixes_slope | rests))
 
 
 def _aimed(task: Task, method: Method) -> Method:
@@ -221,6 +231,8 @@ def _aimed(task: Task, method: Method) -> Method:
     plant, plan, regulator = task.plant, method.plan, task.regulator
     if plant.dynamics is None or plant.ending is not None:
         return method
+    if plant.ranges is not None:
+        return method if regulator is None else method.with_plan(goal=regulator.goal)
     if regulator is not None and not is_transformed((plant, method)):
         steady = regulator.steady and (regulator.stationary or plant.discount_rate > 0)
         return method.with_plan(

@@ -113,14 +113,14 @@ class Candidates:
     def _next_grid(self, grid: Grid) -> Attempt:
         plant, goal, scout = self.task.plant, self.scales.goal, self.scout
         visited = None if scout is None else visited_states(plant, scout)
-        foci = goal.state[None] if scout is None else self._where_paths_end(scout)
+        foci = np.asarray(goal.everywhere) if scout is None else self._where_paths_end(scout)
         domain = grid_domain(plant, self.scales.barrier, foci, goal.action, visited)
         close = close_to_edges(plant, self.scales.barrier, visited)
         grid = graded(grid.place(domain), plant.states, foci, visited, close)
         method = planned(plant, self.method.replace(basis=grid), self.scales, None)
         # A grid misplaces an edge by a share of a cell, so finer ones may go that much nearer.
         first = Grid.sizes.get(plant.states.size, (np.inf,))[0]
-        caution = min(first / geometric_mean(grid.shape[: plant.states.size - plant.timed]), 1.0)
+        caution = min(first / geometric_mean(grid.shape[: plant.own]), 1.0)
         self.scout = self._cautiously(method, min(caution, self.caution))
         return self.scout
 
@@ -152,7 +152,8 @@ class Candidates:
         if plant.ending and scout.paths.ended.any():
             return np.asarray(jax.vmap(plant.states.wrap)(scout.paths.ends[scout.paths.ended]))
         away = np.any(np.abs(plant.states.offset(rest, goal)) > 0.1 * plant.states.radius)
-        return (rest if away and scout.verdict.gathers > 0.5 else goal)[None]
+        elsewhere = away and scout.verdict.gathers > 0.5
+        return rest[None] if elsewhere else np.asarray(self.scales.goal.everywhere)
 
     def _on_domain(
         self, level: Level, guide: Attempt | None, steadier: Scheme | None = None
@@ -231,9 +232,8 @@ class Candidates:
     def _unanchored(self, found: Attempt) -> bool:
         """Whether the value's level is pinned at a mere guess of where paths end."""
         plant = self.task.plant
-        return bool(
-            plant.discount_rate == 0 and not plant.ending and not found.method.plan.goal.found
-        )
+        known = plant.ending or plant.ranges or found.method.plan.goal.found
+        return bool(plant.discount_rate == 0 and not known)
 
     def _anchored(self, method: Method, guide: Attempt) -> Method:
         if not self._unanchored(guide):

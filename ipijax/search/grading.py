@@ -51,8 +51,7 @@ def grid_domain(
     low, high = states.min(0), states.max(0)
     margin = (_SURVEYED if visited is None else _MARGIN) * (high - low)
     sides = ~np.array(box.periodic) * np.stack([low - margin - box.low, high + margin - box.high])
-    if plant.timed:
-        sides[:, -1] = 0
+    sides[:, plant.own :] = 0
     shares = np.asarray(_defined_shares(plant, barrier, action, sides))
     return Box(box.low + shares[0] * sides[0], box.high + shares[1] * sides[1], box.periodic)
 
@@ -91,7 +90,7 @@ def close_to_edges(plant: Plant, barrier: Barrier, visited: np.ndarray | None) -
 def shared_out(plant: Plant, grid: Grid, scout: Attempt) -> Grid:
     """A grid of as many nodes, with few on an axis along which the value is nearly straight.
 
-    An actuator's lag makes such an axis, and so does the time.
+    An actuator's lag makes such an axis, and so do the time and a parameter.
     Nodes are scarce only with three axes, and allowing one
     thin axis and no other shape lets like problems share their compiled programs.
     """
@@ -104,7 +103,7 @@ def shared_out(plant: Plant, grid: Grid, scout: Attempt) -> Grid:
     sizes = np.array([np.mean(np.abs(bend[visits])) for bend in bends])
     # Errors go as the bend over the square of the nodes, so the thin axis still errs little.
     thin = sizes < np.median(sizes) / _THINNING**2.5
-    thin = np.arange(3) == 2 if plant.timed else thin
+    thin = np.arange(3) == 2 if plant.own < 3 else thin
     shape = grid.size * np.where(thin, 1 / _THINNING, _THINNING**0.5)
     return Grid(tuple(max(round(size), 9) for size in shape)) if thin.any() else grid
 

@@ -34,7 +34,7 @@ def looking_ahead(task: Task, best: Attempt, progress: Progress) -> Attempt:
         tried, duration = [], np.maximum(3 * duration, np.minimum(faded, 30 * duration))
     coarse = not task.plant.conditions or (best.run is not None and not best.method.basis.linear)
     for rate in _STEP_RATES:
-        horizon = _horizon(best, task.plant, duration, rate)
+        horizon = _horizon(best, task.plant, duration, rate, whole=True)
         tried += [judged(task, best._replace(method=best.method.with_plan(horizon=horizon)))]
         progress.stage(f"value looks ahead {horizon.steps} steps: error {error(tried[-1]):.2g}")
         aim = task.tolerance / (1 if rate > _STEP_RATES[0] else 2 if coarse else _FINER)
@@ -55,10 +55,17 @@ def watched(plant: Plant, found: Attempt) -> Attempt:
     return found._replace(method=found.method.with_plan(watch=horizon))
 
 
-def _horizon(found: Attempt, plant: Plant, duration: Scalar, rate: Scalar | float) -> Horizon:
-    """At least ``rate`` steps to a time scale. A power of two lets like problems share programs."""
+def _horizon(
+    found: Attempt, plant: Plant, duration: Scalar, rate: Scalar | float, whole: bool = False
+) -> Horizon:
+    """At least ``rate`` steps to a time scale. A power of two lets like problems share programs.
+
+    With ``whole``, no step is shorter than a sample.
+    """
     plan = found.method.plan
     duration = plant.states.high[-1] if plant.timed else duration  # No run outlasts its horizon.
     span = float(duration / (plan.slow_time if plan.stiff else plan.units.time))
     steps = min(2 ** int(np.ceil(np.log2(rate * max(span, 8)))), _MOST_STEPS)
+    if plant.sampling is not None and whole:
+        steps = min(steps, 2 ** int(np.ceil(np.log2(max(duration / plant.sampling.time, 1)))))
     return Horizon(np.array(duration), steps)

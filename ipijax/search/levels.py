@@ -111,7 +111,7 @@ def families(
         # Looking ahead gives a given policy's value, with little help from any fit.
         order = [rough if use.optimising else Family([Level(Polynomials(2), hopeless=0.0)])]
     elif grids:
-        myopic = task.plant.discount_rate * slow_time > _MYOPIC
+        myopic = task.plant.discount_rate * slow_time > _MYOPIC and not task.plant.extensions
         first = local[: int(box.size == 2 and myopic)] if any(box.periodic) else smooth
         # A Hamiltonian that is linear in the action makes the policy switch, which only grids bear.
         first = [] if task.plant.action_degree <= 1 else first
@@ -124,8 +124,10 @@ def families(
         order = [Family(local), Family([level._replace(error=tolerance) for level in smooth])]
     else:
         order = [Family(smooth), Family(local, hopeless=np.finfo(float).max)]
-    if task.plant.has_quadratic_value and converged_only and use.own_samples and use.optimising:
+    quadratic = task.plant.has_quadratic_value or task.plant.has_only_lqr
+    if quadratic and converged_only and use.own_samples and use.optimising:
         order.insert(0, Family([Level(Quadratic(), hopeless=tolerance)]))
+        order = order[:1] if task.plant.has_only_lqr and task.regulator.exists else order  # type: ignore[union-attr]
     return [family for family in order if family.levels]
 
 

@@ -18,7 +18,7 @@ from ipijax.search.schemes import Counts, Scheme, scheme_of
 from ipijax.search.survey import Survey
 from ipijax.sources.followed import Behaviour
 from ipijax.tracing.arrays import Points, points_in
-from ipijax.tracing.checks import is_traced
+from ipijax.tracing.checks import constant, is_traced
 from ipijax.tracing.types import Array
 
 # In units of the time scale. Short windows make least squares exact to about nine digits.
@@ -51,6 +51,8 @@ def planned(
     mask = critic.active(degrees)
     unknowns = critic.count * len(degrees) if mask is None else int(mask.sum())
     method = _with_stepping(method, scales, fitter)
+    if plant.sampling and not fitter.long_window(critic) and scheme.source.evaluates:
+        method = dataclasses.replace(method, window=constant(plant.sampling.time))
 
     state_counts, action_counts = _split(method, n, m)
     each = math.prod(action_counts or method.trial_actions(scales.action_range, 1).shape[1:2])
@@ -82,7 +84,8 @@ def planned(
         two_speed=scales.two_speed,
         modes=scales.modes,
         barrier=scales.barrier,
-        conditions=plant.conditions,
+        extensions=plant.extensions,
+        sampling=plant.sampling,
         chosen=chosen,
     )
     samples = None if scheme.at_knots else method.samples or state_counts

@@ -71,6 +71,8 @@ def is_smooth(plant: Plant, found: Attempt, error: float = _SMOOTH) -> Any:
     n, basis = plant.states.size, found.method.basis
     # A quadratic may hold the value by luck, and nothing of how the value changes.
     rich = plant.linear_quadratic or basis.count > (n + 1) * (n + 2) // 2
+    # The goal's track and the Riccati gain of a held action have no derivatives.
+    rich = rich and not (plant.ranges or plant.has_only_lqr)
     return (found.verdict.error < error) & (rich and found.method.plan.horizon is None)
 
 

@@ -1,6 +1,7 @@
 """The scales of a problem, measured from its functions, so that no choice depends on units."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from ipijax.problem.goal import Goal, Units, find_goal
 from ipijax.problem.modes import Modes
 from ipijax.problem.plant import Plant
 from ipijax.problem.regulator import Regulator, find_regulator
+from ipijax.problem.sampling import Sampling
 from ipijax.tracing.arrays import numbers, rms, scatter
 from ipijax.tracing.checks import constant, is_traced
 from ipijax.tracing.compiler import compiled_with
@@ -25,6 +27,8 @@ from ipijax.tracing.types import (
 # Beyond these ratios of times an implicit solver is the faster for adaptive paths, and for the
 # few long steps of the trajectory optimiser.
 _STIFF_RATIO, _TWO_SPEED_RATIO = 200, 20
+# Across a sample, steps of this many time scales are true to about 1e-4. There are at most so many.
+_STEP_IN_A_SAMPLE, _MOST_PARTS = 0.25, 64
 _SIZES = 2.0 ** np.arange(-50, 51)
 _UNDERIVABLE = {
     ("custom_vjp", "custom_lin"): "a function with only a reverse rule (jax.custom_vjp)",
@@ -84,23 +88,40 @@ class Survey(NamedTuple):
 
 def survey(plant: Plant, regulate: bool = False) -> Survey:
     """Measure the scales. They are rounded, so only the action limits give them derivatives."""
-    fixed = constant(plant)
+    fixed, kept, regulate = constant(plant), regulate, regulate or plant.ranges is not None
     with _named_if_underivable():
-        (low, high), units, slow_time, guess, most = _probe(fixed)
+        (low, high), units, slow_time, guess, most = _probe(
+            dataclasses.replace(fixed, sampling=None)
+        )
         regulator = find_regulator(fixed, guess, units) if regulate else None
         goal = find_goal(fixed, guess, units) if regulator is None else regulator.goal
         barrier = Barrier()
         if plant.constraints is not None:
             rests = (goal.found if regulator is None else regulator.steady) & (not plant.ending)
-            barrier = find_barrier(fixed, units, goal.state, rests)
+            barrier = find_barrier(fixed, units, goal.everywhere, rests)
             regulator = regulator and find_regulator(barrier.soften(fixed), guess, units)
             goal = goal if regulator is None else regulator.goal
     if plant.ending is not None:
         goal = _at_the_end(fixed, goal, guess)
     action_range = _within(low, high, plant.actions)
-    return Survey(
-        action_range, units, slow_time, goal, _peak(fixed, goal, most), regulator, barrier
+    best = _peak(fixed, goal, most, units)
+    return Survey(action_range, units, slow_time, goal, best, regulator if kept else None, barrier)
+
+
+def with_parts(plant: Plant) -> Plant:
+    """The plant with as many steps across a sample as its motion needs."""
+    if plant.sampling is None:
+        return plant
+    with _named_if_underivable():
+        _, units, slow_time, *_ = _probe(constant(dataclasses.replace(plant, sampling=None)))
+    period, fast, slow = map(float, (constant(plant.sampling.time), units.time, slow_time))
+    stiff = slow > _TWO_SPEED_RATIO * fast and period > 4 * fast
+    needed = (
+        max(period / slow / _STEP_IN_A_SAMPLE, 4) if stiff else period / fast / _STEP_IN_A_SAMPLE
     )
+    needed *= 8 if plant.linear_quadratic else 1  # Nothing else limits its accuracy.
+    parts = min(2 ** max(int(np.ceil(np.log2(needed))), 0), _MOST_PARTS)
+    return dataclasses.replace(plant, sampling=Sampling(plant.sampling.time, parts, stiff))
 
 
 @compiled_with(light=True)
@@ -135,9 +156,12 @@ def _within(low: Array, high: Array, limits: Box) -> Box:
 
 
 @compiled_with(light=True)
-def _peak(plant: Plant, goal: Goal, most: Array) -> Array:
-    top = plant.reward(goal.state, goal.action)
-    return jnp.where(goal.found & (top >= most), top, jnp.nan)
+def _peak(plant: Plant, goal: Goal, most: Array, units: Units) -> Array:
+    top, found = plant.reward(goal.state, goal.action), goal.found
+    if goal.track is not None:  # It must be the same for all values of the parameters.
+        along = jax.vmap(goal.track.at)(goal.everywhere)
+        found &= jnp.ptp(jax.vmap(plant.reward)(along.state, along.action)) < 1e-6 * units.reward
+    return jnp.where(found & (top >= most), top, jnp.nan)
 
 
 @compiled_with(light=True)

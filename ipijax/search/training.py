@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.linalg
 
 from ipijax.critics import Critic
 from ipijax.critics.boundary import Boundary
@@ -71,8 +72,14 @@ def with_modes(plant: Plant, scales: Survey) -> Survey:
 
 def _settling(plant: Plant, linear: _Linearised) -> Scalar:
     """The slowest time constant of LQR's loop, under the discount."""
-    poles = np.linalg.eigvals(np.asarray(linear.drift) - np.asarray(linear.feedback))
-    return 1 / (constant(plant.discount_rate) - poles.real.max())
+    n = plant.own
+    drift, feedback = (np.asarray(matrix)[:n, :n] for matrix in linear[:2])
+    growth = np.linalg.eigvals(drift - feedback).real.max()
+    if plant.sampling is not None:
+        period = float(constant(plant.sampling.time))
+        step = scipy.linalg.expm(period * np.block([[drift, -feedback], [np.zeros((n, 2 * n))]]))
+        growth = np.log(np.abs(np.linalg.eigvals(step[:n, :n] + step[:n, n:])).max()) / period
+    return 1 / (constant(plant.discount_rate) - growth)
 
 
 @compiled_with(light=True)
@@ -105,6 +112,8 @@ def for_optimised_windows(plant: Plant, method: Method, scales: Survey) -> Metho
     integrator = method.integrator or ("rodas3" if implicit else "rk4")
     if integrator == "rk4" and method.window is None:
         step = xp.minimum(step, _STABLE * time)
+    if plant.sampling and not is_traced((step, plant.sampling)):  # Never a longer one than need be.
+        step = np.asarray(plant.held(step - plant.sampling.time / 2))
     # The value of a typical start is about its cost over two time constants.
     cost = jnp.where(linear.cost > 0, linear.cost, scales.units.reward)
     network = dataclasses.replace(
@@ -121,6 +130,10 @@ def _linearised(plant: Plant, regulator: Any) -> _Linearised:
     goal = regulator.state, regulator.action
     drift, coupling = jax.jacfwd(lambda x, u: plant.dynamics(x, u), (0, 1))(*goal)
     states = jax.vmap(plant.states.at)(scatter(256, plant.states.size))
-    rewards = jax.vmap(plant.reward, (0, None))(states, regulator.action)
-    cost = jnp.nanmean(jnp.abs(plant.reward(*goal) - rewards))
+
+    def lost(x: Array) -> Scalar:
+        local = regulator.near(x)
+        return jnp.abs(plant.reward(local.state, local.action) - plant.reward(x, local.action))
+
+    cost = jnp.nanmean(jax.vmap(lost)(states))
     return _Linearised(drift, coupling @ regulator.gain, cost)

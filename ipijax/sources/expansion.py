@@ -6,10 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from ipijax.critics.rows import Rows
+from ipijax.flow.field import held_step
 from ipijax.interfaces.fitter import Expanded
 from ipijax.interfaces.method import Method
 from ipijax.interfaces.source import Request, Source, Supply
 from ipijax.problem.plant import Plant
+from ipijax.tracing.linalg import inverse
 from ipijax.tracing.types import Array, Matrix, Scalar, State
 
 
@@ -30,13 +32,28 @@ class Expansion(Source[Method]):
             motion, reward = _expanded(loop, n)
             return motion - plant.discount_rate / 2 * jnp.eye(n + 1), reward
 
+        def expand_held(period: Scalar) -> tuple[Matrix, Matrix]:
+            """The motion and the reward whose midpoint window of the time scale is one sample."""
+
+            def sample(z: State) -> tuple[State, Scalar]:
+                x = origin + radius * z
+                end, earned, _ = held_step(plant, x, request.policy(x), period, False)
+                return (end - origin) / radius, earned
+
+            (step, earned), eye = _expanded(sample, n), jnp.eye(n + 1)
+            step = jnp.exp(-plant.discount_rate * period / 2) * jnp.asarray(step).at[0, 0].set(1)
+            undone, h = 2 * inverse(step + eye), method.time_scale
+            return 2 / h * (eye - undone), undone.T @ earned @ undone / h
+
         if (ending := plant.ending) is not None:
             middles = (critic.times[1:] + critic.times[:-1]) / 2
             paid = _expanded(lambda z: (z, ending.paid(jnp.append(origin + radius * z, 0))), n)[1]
             motions, rewards = jax.vmap(expand)(middles[:, None])
             expanded = Expanded(origin, jnp.diff(critic.times), motions, rewards, paid)
         else:
-            motion, reward = expand(jnp.zeros(0))
+            motion, reward = (
+                expand_held(plant.sampling.time) if plant.sampling else expand(jnp.zeros(0))
+            )
             # Undiscounted, the goal is at rest and earns nothing, so the constant may decay at
             # will.
             kept = jnp.append(plant.discount_rate > 0, jnp.ones(n, bool))

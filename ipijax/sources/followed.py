@@ -41,14 +41,19 @@ class OnPolicy(Source[Method]):
     def supply(self, plant: Plant, method: Method, prepared: None, request: Request) -> Supply:
         plan, policy, seen = method.plan, request.policy, plant.seen_by(method.model_free)
 
+        how, length = method.stepping, method.window
+        if plant.sampling is not None:
+            how = how if self.held else how._replace(steps=1)
+            length = how.steps * plant.held(self.held * length / how.steps)
+
         def follow(x: State, duration: Scalar) -> Window:
-            if self.held:
-                return simulate_held(plant, policy, x, duration, method.stepping)
-            return simulate(plant, lambda t, x: policy(x), x, duration, method.stepping)
+            if self.held or plant.sampling:
+                return simulate_held(plant, policy, x, duration, how)
+            return simulate(plant, lambda t, x: policy(x), x, duration, how)
 
         def row(x: State) -> Rows:
-            duration = method.window
-            if plan.stride is not None:
+            duration = length
+            if plan.stride is not None and plant.sampling is None:
                 speed = jnp.max(jnp.abs(plant.dynamics(x, policy(x))) / plant.states.radius)
                 duration /= jax.lax.stop_gradient(jnp.maximum(speed * duration / plan.stride, 1))
             window = follow(x, duration)
@@ -66,7 +71,7 @@ class OnPolicy(Source[Method]):
             return _usable(dataclasses.replace(row, weights=weights, target=target))
 
         rows = chunked_map(row, plan.starts.states, mesh=method.mesh)
-        return Supply(dataclasses.replace(rows, grid=plan.starts.grid), method.window)
+        return Supply(dataclasses.replace(rows, grid=plan.starts.grid), length)
 
 
 class _Reused(Source[Method]):

@@ -74,6 +74,7 @@ class LookAhead(Source[Method]):
         normal, longest, fitter = prepared[:, 0], prepared[:, 1], cast(Schedule, plan.fitter)
         lengths = normal * (longest / normal) ** fitter.lengthening(request.rounds)
         lengths *= jnp.where(fitter.closing(request.rounds), _CLOSING_SHARE, 1)
+        lengths = jnp.maximum(lengths, plant.sampling.time) if plant.sampling else lengths
         floor = fitter.level - _FORBIDDEN * typical
 
         def window(x: State, h: Scalar, u: Action) -> tuple[Step, Scalar]:

@@ -54,7 +54,7 @@ class Optimised(Source[Method]):
         planner = Planner(
             modes.reduce(plant.quick()),
             plan.units,
-            jnp.full(method.steps, method.window / method.steps),
+            jnp.full(method.steps, plant.held(method.window / method.steps)),
             method.stepping.stiff,
             lambda z: value(modes.lift(z)),
             lambda z: network.bend(request.critic, modes.lift(z)),

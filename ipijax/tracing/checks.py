@@ -49,6 +49,15 @@ def constant(tree: PyTree) -> PyTree:
     return jax.tree.map(stopped, tree)
 
 
+def underivable(value: Numbers) -> PyTree:
+    """The value, such that any derivative that passes through it is NaN."""
+    return _underivable(value) if is_traced(value) else value
+
+
+_underivable = jax.custom_jvp(lambda value: value)
+_underivable.defjvps(lambda change, *_: change * np.nan)
+
+
 def as_floats(value: Numbers | None, name: str = "the value") -> PyTree:
     """A double-precision array, held by NumPy unless it is traced."""
     if is_traced(value):

@@ -9,6 +9,7 @@ import numpy as np
 from ipijax.tracing.arrays import CHUNK, chunked_map, clip
 from ipijax.tracing.checks import as_floats, is_traced, require_x64
 from ipijax.tracing.compiler import compiled
+from ipijax.tracing.ranges import Ranges, refuse_unknown
 from ipijax.tracing.types import (
     Array,
     Numbers,
@@ -40,15 +41,20 @@ class StateFunction(eqx.Module):
         actions: The length of an action, if the function takes one.
         horizon: If set, the function also takes the time, and ``single`` takes the state with the
             time to go appended.
+        ranges: If set, it takes these parameters as keywords. ``single`` takes them after the
+            state, and before the time to go.
     """
 
     single: Callable[..., Array]
     states: int = eqx.field(static=True)
     actions: int | None = eqx.field(static=True, default=None)
     horizon: Scalar | None = None
+    ranges: Ranges | None = None
     batch_marker: Array = eqx.field(default_factory=lambda: np.zeros(()))
 
-    def __call__(self, x: Numbers, u: Numbers | None = None, t: Numbers | None = None) -> Array:
+    def __call__(
+        self, x: Numbers, u: Numbers | None = None, t: Numbers | None = None, **parameters: Numbers
+    ) -> Array:
         require_x64()
         if np.ndim(self.batch_marker):
             raise ValueError(
@@ -62,11 +68,18 @@ class StateFunction(eqx.Module):
         if (u is None) != (self.actions is None):
             raise TypeError("This function takes " + ("(x)." if u is not None else "(x, u)."))
         points = [_points(x, self.states, "state")]
-        if self.horizon is not None:
-            return _apply(_AtTime(self.single, self.horizon), *points, _times(t, self.horizon))
+        if self.ranges is None:
+            refuse_unknown(parameters, ())
         if self.actions is not None:
-            points.append(_points(u, self.actions, "action"))
-        return _apply(self.single, *points)
+            return _apply(self.single, *points, _points(u, self.actions, "action"))
+        points += [] if self.ranges is None else self.ranges.chosen(parameters)
+        points += [] if self.horizon is None else [_times(t, self.horizon)]
+        return _apply(_Joined(self.single, self.horizon), *points)
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        """The keywords that it takes beside the time."""
+        return () if self.ranges is None else self.ranges.names
 
     # jax.jit hashes the callable that it is given, and arrays have no hash.
     def __hash__(self) -> int:
@@ -79,12 +92,14 @@ class StateFunction(eqx.Module):
         return f"StateFunction({type(self.single).__name__}, states={self.states})"
 
 
-class _AtTime(eqx.Module):
+class _Joined(eqx.Module):
     single: Callable[..., Array]
-    horizon: Scalar
+    horizon: Scalar | None
 
-    def __call__(self, x: Array, t: Array) -> Array:
-        return self.single(jnp.append(x, self.horizon - clip(t, 0.0, self.horizon)))
+    def __call__(self, *parts: Array) -> Array:
+        if self.horizon is not None:
+            parts = *parts[:-1], self.horizon - clip(parts[-1], 0.0, self.horizon)
+        return self.single(jnp.concatenate(parts))
 
 
 def _times(value: Numbers | None, horizon: Scalar) -> Array:

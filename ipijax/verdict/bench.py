@@ -15,6 +15,7 @@ from ipijax.problem.box import Box
 from ipijax.problem.goal import Units
 from ipijax.problem.modes import Modes
 from ipijax.problem.plant import Plant
+from ipijax.problem.track import Track
 from ipijax.tracing.arrays import corners, scatter
 from ipijax.tracing.compiler import compiled_with
 from ipijax.tracing.types import (
@@ -34,6 +35,10 @@ _STARTS, _FEW_STARTS, _MOST_CORNERS, _LARGE = 256, 64, 16, 32
 _FINEST_IF_STIFF = 1e-7
 # Paths count as going somewhere while the discount leaves this much weight on them.
 _RELEVANT = 0.02
+# In time scales. A shorter hold is as good as none, and is lengthened to this to bound the work.
+_SHORTEST_HOLD = 1 / 1024
+# The usual budget of steps allows for this many to the slowest time, and grows at most as much.
+_USUAL_STEPS = 32
 
 
 def emphasis(returns: Array, uneven: bool) -> Array:
@@ -63,6 +68,7 @@ class Bench(eqx.Module):
 
     Attributes:
         count: How many starts are spread over the box. Its corners follow them.
+        track: How the goal moves with the parameters, if there are any.
     """
 
     plant: Plant
@@ -74,6 +80,7 @@ class Bench(eqx.Module):
     modes: Modes
     barrier: Barrier
     count: int = eqx.field(static=True)
+    track: Track | None
 
     @classmethod
     def of(cls, plant: Plant, scales: Any, recipe: bool = False) -> Self:
@@ -81,9 +88,8 @@ class Bench(eqx.Module):
         few = recipe or (plant.linear_quadratic and plant.states.size > _LARGE)
         count = _FEW_STARTS if few else _STARTS
         times = scales.slow_time, scales.stiff, scales.two_speed
-        return cls(
-            plant, scales.action_range, scales.units, *times, scales.modes, scales.barrier, count
-        )
+        others = scales.modes, scales.barrier, count, scales.goal.track
+        return cls(plant, scales.action_range, scales.units, *times, *others)
 
     def starts(self, seed: int = 1) -> Array:
         box = self.plant.states
@@ -107,7 +113,19 @@ class Bench(eqx.Module):
         starts = self.starts() if starts is None else starts
         least = np.zeros(()) if least_scale is None else least_scale
         precision = Precision(self.units.time, np.array(accuracy), least)
+        if self.plant.sampling is not None:
+            hold = self.plant.held(_SHORTEST_HOLD * self.units.time)
+            patience = jnp.clip(self.slow_time / hold / _USUAL_STEPS, 1, _USUAL_STEPS).astype(int)
+            precision = precision._replace(hold=hold, patience=patience)
         return follow(self.plant, policy, starts, precision, np.array(most_steps), self.stiff)
+
+    def centred(self, states: States) -> States:
+        """The states as they lie from their own goals, about the nominal one."""
+        return states if self.track is None else jax.vmap(self.track.centred)(states)
+
+    def above_rest(self, returns: Array, starts: States) -> Array:
+        """The returns, less whatever part of them the parameters alone decide."""
+        return returns if self.track is None else returns - jax.vmap(self.track.at)(starts).level
 
     def relevant(self, paths: Paths) -> Array:
         """Which of the paths' states matter to the value in the box."""

@@ -10,6 +10,7 @@ from ipijax.problem.penalties import QuadraticPenalty
 from ipijax.problem.plant import Plant
 from ipijax.tracing.arrays import numbers, scatter
 from ipijax.tracing.compiler import compiled_with
+from ipijax.tracing.ranges import in_words
 from ipijax.tracing.types import (
     Array,
     Flag,
@@ -31,11 +32,8 @@ def refuse_faults(plant: Plant, action_range: Box, needs_affine: bool) -> None:
             Code.REWARD_NOT_FINITE,
             Code.CONDITION_NOT_FINITE,
         )
-        place = (
-            f" One such point is x = {numbers(x[: len(x) - plant.timed])}, u = {numbers(u)}."
-            if located
-            else ""
-        )
+        state = numbers(x[: plant.own]) + in_words(plant.parameters, x[plant.own :])
+        place = f" One such point is x = {state}, u = {numbers(u)}." * located
         raise ValueError(MESSAGES[Code(int(code))] + place)
 
 

@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ipijax.flow.field import held_step
 from ipijax.flow.paths import Paths
 from ipijax.flow.segment import Outcome
 from ipijax.problem.box import Box
 from ipijax.problem.plant import Plant
 from ipijax.tracing.arrays import numbers, span
 from ipijax.tracing.compiler import compiled_with, total
+from ipijax.tracing.ranges import in_words
 from ipijax.tracing.types import (
     Array,
     Policy,
@@ -49,6 +51,7 @@ class Simulated(Verdict):
         margin: The least of the constraints along any path from there.
         arrives: The share of those paths that reach the target.
         timed: Whether each state here has the time to go as a last entry.
+        parameters: The names of the entries before that, which follow the user's own states.
         witness: The state that shows a failure, or else the start that was worst predicted.
     """
 
@@ -67,9 +70,11 @@ class Simulated(Verdict):
     arrives: Scalar
     witness: Array
     timed: bool = eqx.field(static=True)
+    parameters: tuple[str, ...] = eqx.field(static=True)
 
     def lines(self, domain: Box) -> list[tuple[str, str]]:
         lqr, place = "", f"x = {self._state(self.witness)}"
+        place += in_words(self.parameters, self.witness[self._own :])
         place += f" with {float(self.witness[-1]):.4g} to go" * self.timed
         if not np.isnan(self.lqr_return):
             earns = f"earns {float(self.lqr_return):.6g}"
@@ -111,15 +116,23 @@ class Simulated(Verdict):
         region = f"{self._state(domain.low)} to {self._state(domain.high)}; {leaving}"
         return lines + [("trusted", region)] * int(self.code == Code.SUCCESS)
 
+    @property
+    def _own(self) -> int:
+        return len(self.witness) - len(self.parameters) - self.timed
+
     def _state(self, x: State) -> str:
-        return numbers(x[: len(x) - self.timed])
+        return numbers(x[: self._own])
 
     def _resting(self) -> str:
         if self.settles < 0.5:
             return "the loop does not settle: it is unstable, keeps moving, or is very slow"
         others = float(self.settles - self.gathers)
         elsewhere = f", and {others:.1%} elsewhere" if others > 0 else ""
-        return f"{float(self.gathers):.1%} of paths come to rest at {numbers(self.rest)}{elsewhere}"
+        place = self._state(self.rest)
+        if self.parameters:
+            place = f"x = {place}{in_words(self.parameters, self.rest[self._own :])}"
+            place += ", or as far from the goal of other values"
+        return f"{float(self.gathers):.1%} of paths come to rest at {place}{elsewhere}"
 
 
 class _Claims(NamedTuple):
@@ -168,6 +181,10 @@ def _claims(plant: Plant, value: Any, policy: Any, starts: Array) -> _Claims:
     def claim(x: State) -> _Claims:
         (predicted, costate), u = jax.value_and_grad(value)(x), policy(x)
         reward, change = plant.reward(x, u), total(costate * plant.dynamics(x, u))
+        if plant.sampling is not None:
+            end, earned, keep = held_step(plant, x, u, plant.sampling.time, False)
+            missed = earned + keep * value(end) - predicted
+            return _Claims(predicted, reward, missed / plant.sampling.time)
         return _Claims(predicted, reward, reward + change - plant.discount_rate * predicted)
 
     return jax.vmap(claim)(starts)
@@ -217,7 +234,7 @@ def _weigh(
     seen = (bench.relevant(paths) & finite[None, :])[..., None]
     visited = jax.vmap(jax.vmap(box.wrap))(paths.states)
     leaves = jnp.abs(jax.vmap(jax.vmap(domain.normalise))(visited)) > 1 + 1e-9
-    rest, gathered = commonest(box, paths.ends[inner], paths.settled[inner])
+    rest, gathered = commonest(box, bench.centred(paths.ends[inner]), paths.settled[inner])
     gravity = jnp.where(finite | ~kept, -jnp.inf, -paths.outcomes)
     return Simulated(
         code=jnp.where(fault != Code.SUCCESS, fault, code),
@@ -241,6 +258,7 @@ def _weigh(
         arrives=arrives,
         witness=paths.states[0, jnp.argmax(jnp.where(paths.admissible, miss, gravity))],
         timed=bench.plant.timed,
+        parameters=bench.plant.parameters,
     )
 
 

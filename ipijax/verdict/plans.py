@@ -46,7 +46,7 @@ class Optimised(NamedTuple):
 
 def planner(bench: Bench, horizon: Scalar, back_off: Scalar | float = 1.0) -> Planner:
     plant = bench.modes.reduce(bench.barrier.narrowed(back_off).soften(bench.plant))
-    return Planner(plant, bench.units, horizon * _STEPS, bench.two_speed)
+    return Planner(plant, bench.units, plant.held(horizon * _STEPS), bench.two_speed)
 
 
 @compiled
@@ -71,7 +71,7 @@ def optimise(
 
 def _replay(bench: Bench, horizon: Scalar, start: State, found: Progress) -> Optimised:
     """An optimiser exploits the error of its own steps; finer ones show what the plan earns."""
-    plant, modes, steps = bench.plant, bench.modes, horizon * _STEPS[:_KEPT]
+    plant, modes, steps = bench.plant, bench.modes, planner(bench, horizon).steps[:_KEPT]
     plan = [part[:_KEPT] for part in (found.path.states, found.path.actions, found.gain)]
 
     def advance(so_far: Optimised, now: tuple[Array, ...]) -> tuple[Optimised, State]:

@@ -21,7 +21,7 @@ _MOST_STEPS = 2000
 def with_recovery(verdict: Simulated, bench: Bench, policy: Policy) -> Simulated:
     """The verdict with the largest of those boxes up to which every path comes back."""
     box, count = bench.plant.states, len(bench.starts())
-    free = ~np.array(box.periodic)
+    free = ~np.array(box.periodic) & (np.arange(box.size) < bench.plant.own)
     if bench.plant.conditions or not (free.any() and np.isfinite(verdict.mean_return)):
         return verdict
     ways, sizes = 2 * scatter(count, box.size, seed=7) - 1, np.resize(SIZES, count)

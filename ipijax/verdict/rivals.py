@@ -112,7 +112,7 @@ def contest(
     sampled = bench.count if everywhere else _SAMPLED
     trials = _trials(bench, policy.region, policy.regulator.state, paths, sampled)
     # Riccati's answer is known to be the best there, so no optimiser could add to it.
-    exact = bench.plant.linear_quadratic
+    exact = bench.plant.linear_quadratic or bench.plant.has_only_lqr
     plans = None if exact else optimise(bench, *_guesses(bench, policy, paths, trials))
     starts, rests, least = _follow_ups(trials, plans, len(known))
     both = policy, policy.alone()
@@ -123,7 +123,7 @@ def contest(
     if exact or not (is_traced(trials) or (policy.regulator.exists and trials.astray)):
         return result
     at_rest = [bench.follow(p, rests) for p in both]
-    return _with_goal_missed(result, policy.regulator, trials, *at_rest)
+    return _with_goal_missed(bench, result, policy.regulator, trials, *at_rest)
 
 
 def commonest(box: Box, states: Array, counted: Array) -> tuple[Array, Array]:
@@ -142,7 +142,8 @@ def _distances(box: Box, states: Array, x: State) -> Array:
 def _trials(bench: Bench, region: Box, goal: Array, paths: Paths, sampled: int) -> _Trials:
     box, finite = bench.plant.states, jnp.isfinite(paths.returns)
     care = emphasis(paths.returns, bench.plant.ending is not None)
-    cost = care * jnp.where(finite, jnp.max(paths.returns) - paths.returns, 0)
+    returns, centred = bench.above_rest(paths.returns, paths.states[0]), bench.centred(paths.ends)
+    cost = care * jnp.where(finite, jnp.max(returns) - returns, 0)
     scale = bench.mean(cost) + 1e-9 * bench.units.reward * bench.units.time
     # Rivals can gain only where there is cost, so costly starts are drawn more often. A failure
     # outweighs them all.
@@ -161,7 +162,7 @@ def _trials(bench: Bench, region: Box, goal: Array, paths: Paths, sampled: int) 
 
     inside = jax.vmap(lambda x: jnp.all(region.nearest(x) == x) & (box.distance(x) < _AWAY))
     ending = paths.settled | (finite & ~paths.ended & inside(paths.ends))
-    rest = jnp.where(ending.any(), commonest(box, paths.ends, ending)[0], box.centre)
+    rest = jnp.where(ending.any(), commonest(box, centred, ending)[0], box.centre)
 
     def farthest(apart: Array, _: None) -> tuple[Array, Array]:
         x = jnp.where(ending.any(), paths.ends[jnp.argmax(jnp.where(ending, apart, -1))], rest)
@@ -171,7 +172,10 @@ def _trials(bench: Bench, region: Box, goal: Array, paths: Paths, sampled: int) 
     ends = jnp.minimum(box.low, rest), jnp.maximum(box.high, rest)
     moves = _NEAR * (2 * scatter(_NEARBY, box.size) - 1)
     nearby = jax.vmap(lambda move: jnp.clip(rest + move * box.radius, *ends))(moves)
-    astray = jnp.any(paths.settled & (_distances(box, paths.ends, goal) > _SAME))
+    if bench.track is not None:
+        shifted = nearby + bench.track.goals(_NEARBY) - goal[None, :]
+        nearby = jax.vmap(region.nearest)(shifted)
+    astray = jnp.any(paths.settled & (_distances(box, centred, goal) > _SAME))
     starts = jnp.vstack([paths.states[0, chosen], rest, others, nearby])
     return _Trials(starts, chosen, weights, jnp.any(ending), astray, scale, care)
 
@@ -229,13 +233,14 @@ def _follow_ups(trials: _Trials, plans: Optimised | None, size: int) -> tuple[Ar
 
 @compiled_with(light=True)
 def _with_goal_missed(
-    result: Contest, regulator: Regulator, trials: _Trials, own: Paths, lqr: Paths
+    bench: Bench, result: Contest, regulator: Regulator, trials: _Trials, own: Paths, lqr: Paths
 ) -> Contest:
     """Also weigh each rest away from the goal by its own cost, which one heavy weight can hide."""
     box, rests = regulator.states, own.states[0]
-    away = own.settled & (_distances(box, own.ends, regulator.state) > _SAME)
-    counted = regulator.exists & trials.resting & away & (regulator.level > own.returns)
-    shares = (lqr.returns - own.returns - own.blur) / (regulator.level - own.returns)
+    away = own.settled & (_distances(box, bench.centred(own.ends), regulator.state) > _SAME)
+    costs = jax.vmap(lambda x: regulator.near(x).level)(rests) - own.returns
+    counted = regulator.exists & trials.resting & away & (costs > 0)
+    shares = (lqr.returns - own.returns - own.blur) / costs
     shares = jnp.where(counted & (shares > _CLEAR_SHARE), shares, 0)
     worse = shares.max() > result.rest_gain
     return result._replace(
@@ -279,9 +284,11 @@ def _scored(
     known_gain = bench.mean(trials.care * gain(jnp.maximum(lqr_returns, known), paths.returns))
     # No cost is counted where the return is highest, which is at a rest if that is in the box.
     at_rest = jax.vmap(box.distance)(trials.starts[sampled:]) <= 1
-    top = jnp.maximum(best.max(), jnp.max(jnp.where(at_rest, after[sampled:], -jnp.inf)))
+    resting = bench.above_rest(after, trials.starts)[sampled:]
+    best, own = (bench.above_rest(returns, paths.states[0]) for returns in (best, paths.returns))
+    top = jnp.maximum(best.max(), jnp.max(jnp.where(at_rest, resting, -jnp.inf)))
     admissible, floor = paths.admissible, trials.scale * _RESOLUTION
-    own_cost = bench.mean(trials.care * jnp.where(paths.kept, top - paths.returns, 0))
+    own_cost = bench.mean(trials.care * jnp.where(paths.kept, top - own, 0))
     scale = jnp.maximum(own_cost - known_gain - found, floor)
 
     given_up = bench.barrier.given_up(
@@ -290,8 +297,8 @@ def _scored(
     gains = gain(after[sampled:], (own_later.returns + own_later.blur)[:extra] + given_up)
     telling = own_later.kept & (own_later.outcomes != Outcome.UNDECIDED)
     gains = jnp.where(trials.resting & telling[:extra], gains, 0)
-    nearby = after[-_NEARBY:]
-    local_cost = jnp.maximum(nearby.max(), after[sampled]) - nearby
+    nearby = resting[-_NEARBY:]
+    local_cost = jnp.maximum(nearby.max(), resting[0]) - nearby
     local_scale = jnp.mean(jnp.where(jnp.isfinite(nearby), local_cost, 0)) + _RESOLUTION * scale
     tried = jnp.zeros(len(best), bool).at[trials.sampled].set(True) & paths.kept
     all_held = jnp.all(held | ~tried)

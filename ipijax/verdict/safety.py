@@ -21,13 +21,13 @@ _LINES, _HALVINGS = 34, 8
 
 def with_safety(verdict: Simulated, bench: Bench, feasible: Feasible, paths: Paths) -> Simulated:
     """The verdict on `feasible`, by adaptive paths. The arguments must carry no derivatives."""
-    called, edge, on_edge = _called_feasible(feasible, paths.states[0])
+    called, edge, on_edge = called_feasible(feasible, paths.states[0])
     at_edge = bench.follow(feasible.policy, edge)
     return _weigh(verdict, bench.count, called, paths, on_edge, at_edge)
 
 
 @compiled
-def _called_feasible(feasible: Feasible, starts: States) -> tuple[Array, States, Array]:
+def called_feasible(feasible: Feasible, starts: States) -> tuple[Array, States, Array]:
     """Which starts are; as many states that close in on the edge, and which of those are."""
     called = jax.vmap(feasible)(starts)
     order, kept, lines = jnp.argsort(~called), called.sum(), np.arange(_LINES)

@@ -55,7 +55,7 @@ class Maximiser(eqx.Module):
         centre, m = self.action_range.centre, self.limits.size
         if degree > 2:
             return self._climb(objective, self._candidates(), 6 + 2 * m)
-        slope, curvature = _expansion(objective, centre)
+        slope, curvature = expansion(objective, centre)
         summit = centre + _newton(slope, curvature, _FARTHEST * self.action_range.radius)
         if not self.bounded:
             return summit
@@ -95,7 +95,7 @@ class Maximiser(eqx.Module):
 
     def _direction(self, objective: Objective, u: Action) -> Array:
         """Newton's step in the actions that no limit holds."""
-        slope, curvature = _expansion(objective, u)
+        slope, curvature = expansion(objective, u)
         held = ((u <= self.limits.low) & (slope < 0)) | ((u >= self.limits.high) & (slope > 0))
         free = ~held & jnp.isfinite(slope) & jnp.isfinite(jnp.diagonal(curvature))
         curvature = jnp.where(free[:, None] & free[None, :], curvature, 0)
@@ -132,7 +132,8 @@ def _best(objective: Objective, actions: Array) -> Array:
     return actions[jnp.argmax(jnp.where(jnp.isnan(values), -jnp.inf, values))]
 
 
-def _expansion(objective: Objective, u: Action) -> tuple[Array, Array]:
+def expansion(objective: Objective, u: Action) -> tuple[Array, Array]:
+    """The gradient and the Hessian."""
     curvature, slope = jax.jacfwd(lambda u: (jax.grad(objective)(u),) * 2, has_aux=True)(u)
     return slope, curvature
 

@@ -51,7 +51,7 @@ class Regulated(eqx.Module):
         )
 
     def _blended(self, x: State) -> Array:
-        regulator, u = self.regulator, self.fitted(x)
+        regulator, u = self.regulator.near(x), self.fitted(x)
         box, limits = regulator.states, regulator.actions
         squared = jnp.sum((box.offset(x, regulator.state) / box.radius) ** 2)
         share = clip((4 - squared / jnp.maximum(self.radius**2, 1e-100)) / 3, 0.0, 1.0)
@@ -91,15 +91,22 @@ def _joints(fitted: Policy, regulator: Regulator, region: Box) -> tuple[Array, A
     """The radius of the hand-over, and the gain beyond the region."""
     own = mean_gain(fitted, region)
     gain = jnp.where(regulator.exists, regulator.steers * regulator.gain, own)
-    return jnp.minimum(_handover(fitted, regulator), regulator.reach), gain
+    track = regulator.track
+    if track is None:
+        radius = _handover(fitted, regulator, region.size)
+    else:
+        each = jax.vmap(lambda goal: _handover(fitted, regulator.near(goal), track.own))
+        radius = each(track.goals(8)).max()
+    return jnp.minimum(radius, regulator.reach), gain
 
 
-def _handover(fitted: Policy, regulator: Regulator) -> Array:
+def _handover(fitted: Policy, regulator: Regulator, own: int) -> Array:
     """Closer in, the fit's error parts the two policies; further out, the plant's nonlinearity."""
     box = regulator.states
-    slanted = 2 * scatter(4, box.size) - 1
+    slanted = 2 * scatter(4, own) - 1
     slanted /= np.linalg.norm(slanted, axis=1, keepdims=True)
-    moves = _RADII[:, None, None] * np.vstack([directions(box.size), slanted, -slanted])
+    moves = _RADII[:, None, None] * np.vstack([directions(own), slanted, -slanted])
+    moves = np.pad(moves, ((0, 0), (0, 0), (0, box.size - own)))
     states = regulator.state + box.radius * moves.reshape(-1, box.size)
     ours, theirs = jax.vmap(fitted)(states), jax.vmap(regulator.unclipped)(states)
     size = jnp.linalg.norm(regulator.gain * box.radius, axis=1) + 1e-300
