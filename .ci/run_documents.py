@@ -10,7 +10,10 @@ import nbformat
 
 ROOT = Path(__file__).parents[1]
 
-PAGES = ["README.md", "docs/problems.md", "docs/constraints.md", "docs/sensitivities.md"]
+PAGES = [
+    "README.md",
+    *(f"docs/{p}.md" for p in ("problems", "constraints", "real-loop", "sensitivities")),
+]
 
 for page in map(ROOT.joinpath, PAGES):
     for block in re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):

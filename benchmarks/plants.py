@@ -1,4 +1,4 @@
-"""Plants of any size."""
+"""Plants that several benchmarks share."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -41,3 +41,31 @@ def allen_cahn(cells: int) -> ipi.Problem:
         ipi.Box(np.full(cells, -1.0), 3.0),
         ipi.Box([-np.inf], [np.inf]),
     )
+
+
+def weak_pendulum(**more) -> ipi.Problem:
+    """A motor that can hold the arm at no more than 24° from hanging."""
+    return ipi.Problem(
+        lambda x, u, args: jnp.array([x[1], 19.62 * jnp.sin(x[0]) + 4 * u[0] - 0.08 * x[1]]),
+        lambda x, u, args: 2 * jnp.cos(x[0]) - 2 - 0.1 * x[1] ** 2 - 0.1 * u[0] ** 2,
+        ipi.Box([-np.pi, -10], [np.pi, 10], periodic=[True, False]),
+        ipi.Box([-2], [2]),
+        0.1,
+        **more,
+    )
+
+
+def planar_quadrotor(mass: float = 0.5) -> ipi.Problem:
+    """Position, tilt and their rates, with two thrusts of up to 5 N."""
+
+    def dynamics(x, u, args):
+        lift = u.sum() / args["mass"] * jnp.array([-jnp.sin(x[2]), jnp.cos(x[2])])
+        return jnp.concatenate([x[3:], lift - np.array([0, 9.81]), 20 * (u[:1] - u[1:])])
+
+    def reward(x, u, args):
+        effort = jnp.sum((u - 9.81 * args["mass"] / 2) ** 2) / 2
+        return 4 * jnp.cos(x[2]) - 4 - np.array([2, 2, 0, 0.5, 0.5, 0.05]) @ x**2 - effort
+
+    corner = np.array([2, 2, np.pi, 3, 3, 6])
+    states = ipi.Box(-corner, corner, periodic=np.arange(6) == 2)
+    return ipi.Problem(dynamics, reward, states, ipi.Box([0, 0], [5, 5]), args={"mass": mass})

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy.integrate import solve_ivp
+from scipy.optimize import brentq
 
 import ipijax as ipi
 from ipijax.api.solve import _checked
@@ -278,3 +279,35 @@ def test_feasible_holds_over_many_switches():
 
     breaks = np.asarray(jax.lax.scan(advance, x, length=20_000)[1].any(0))
     assert not np.any(called & breaks) and called.sum() > 0.95 * np.sum(~breaks)
+
+
+@pytest.mark.slow
+def test_a_ceiling_that_is_met_in_the_last_moment():
+    """Each kelvin of back-off costs a third of what separates the starts."""
+
+    def warming(x, u, args):
+        return (u - 2e-9 * (x**4 - 300.0**4)) / 500
+
+    problem = ipi.Problem(
+        warming,
+        lambda x, u, args: -1e-8 * u[0] ** 2,
+        ipi.Box([300], [900]),
+        ipi.Box([0], [1000]),
+        args={"ceiling": 780.0},
+        constraints=lambda x, args: args["ceiling"] - x[0],
+        horizon=600.0,
+        terminal_reward=lambda x, args: -0.01 * (x[0] - 800) ** 2,
+    )
+    solution = ipi.solve(problem)
+
+    def extremal(costate):
+        def slope(t, y):
+            u = min(y[1] / 500 / 2e-8, 1000)
+            return [warming(y[0], u, None), y[1] * 8e-9 * y[0] ** 3 / 500, 1e-8 * u**2]
+
+        return solve_ivp(slope, (0, 600), [500, costate, 0], rtol=1e-9, atol=1e-12).y[:, -1]
+
+    _, costate, spent = extremal(brentq(lambda costate: extremal(costate)[0] - 780, 1e-4, 1e-2))
+    assert solution.value([500.0]) == pytest.approx(-4 - spent, rel=0.015)
+    price = solution.sensitivity([500.0]).table.derivative["ceiling"]
+    assert price == pytest.approx(0.4 - costate, rel=0.01)

@@ -111,6 +111,14 @@ def test_a_version_1_file_still_loads():
     assert truth.relative(truth.quadratic_form(loaded.value, 2), P) < 1e-6
 
 
+def test_a_version_2_file_still_loads():
+    """It is for ẋ = u, with the cost of u² for one second and then x²."""
+    loaded = ipi.load(Path(__file__).parent / "files" / "deadline_v2.ipijax")
+    assert loaded.policy([0.6], t=0.5) == pytest.approx(-0.4, rel=1e-4)
+    assert loaded.value([0.6]) == pytest.approx(-0.18, rel=1e-4)
+    assert loaded.feasible([0.6]) and loaded.sample_time is None
+
+
 def test_plots_show_the_solution(solution):
     shown = ipi.plot.value(solution).collections[0].get_array()
     assert shown[60, 60] == pytest.approx(solution.value([0.0, 0.0]))

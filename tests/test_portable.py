@@ -330,7 +330,7 @@ def test_bad_calls(tmp_path, monkeypatch):
         (lambda b: b + b"\0", "corrupt"),
         (lambda b: b[:-99] + bytes([b[-99] ^ 1]) + b[-98:], "corrupt"),
         (lambda b: b"time,angle\n0,1\n", "not a file written by"),
-        (lambda b: b[:8] + struct.pack("<I", 3) + b[12:], "newer"),
+        (lambda b: b[:8] + struct.pack("<I", container.VERSION + 1) + b[12:], "newer"),
         (lambda b: b[:20] + struct.pack("<Q", 2**40) + b[28:], "limit of 256 MiB"),
     ],
 )

@@ -152,7 +152,7 @@ class Answer(eqx.Module):
         stands from 32 starts in the box, with all else as designed.
 
         Args:
-            names: Which numbers in ``args`` to try, by their labels in `sensitivity`; by default all.
+            names: Which numbers in ``args`` to try, as `sensitivity` labels them; by default all.
             within: The goal is reached by a path that stays within so many half-widths of it.
         """
         study = self._studied("margins")

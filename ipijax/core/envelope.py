@@ -34,6 +34,10 @@ from ipijax.tracing.types import (
 _STEPS = growing_steps(512)
 # The last steps answer to the critic's errors at the horizon, and are left out.
 _KEPT = 480
+# With a horizon, steps are short at both ends, since a path may meet an edge in its last moment.
+# The run ends half way through the last but one of those kept.
+_TIMED_STEPS = 0.03 + np.sin(np.pi * np.minimum(np.arange(len(_STEPS)) / (_KEPT - 2), 1))
+_TIMED_STEPS /= _TIMED_STEPS[: _KEPT - 1].sum() - _TIMED_STEPS[_KEPT - 2] / 2
 # The path rests over this many of those kept, though on a singular arc its action chatters.
 _RESTING = 96
 # In time scales: the longest horizon over which these explicit steps are stable.
@@ -126,8 +130,8 @@ def extremal(
     """Optimise the policy's path from x. The arguments must carry no derivatives."""
     plant = _blurred(plant)
     steps = _STEPS * (duration if stiff else jnp.minimum(duration, _LONGEST * units.time))
-    if plant.timed:  # The end matters as much as the beginning, and must fall among those kept.
-        steps = jnp.full(len(_STEPS), x[-1] / (_KEPT - 1.5))
+    if plant.timed:
+        steps = x[-1] * _TIMED_STEPS
     steps, parts = plant.held(steps), 1 if plant.sampling else 4
     guess = Planner(plant, units, steps, stiff).guess(lambda t, x: policy(x), x, parts)
     # A critic may have a kink where paths rest, which would stall the sweeps. A parabola has none.

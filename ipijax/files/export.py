@@ -11,7 +11,7 @@ from ipijax.files.atomic import write_atomically
 from ipijax.files.capture import capture, domain_of, require_success, sample_time_of
 from ipijax.files.program import Program
 from ipijax.files.signature import Signature
-from ipijax.files.substitutes import in_single_precision, within_bytes
+from ipijax.files.substitutes import in_single_precision, narrowed, within_bytes
 from ipijax.files.to_c import Dialect, to_c, to_header
 from ipijax.files.to_numpy import to_numpy
 from ipijax.tracing.checks import as_count, require_x64
@@ -83,7 +83,7 @@ def _chosen(
 ) -> tuple[Program, list[str]]:
     """The program to write, and what to say of it."""
     program = capture(solution, "policy")
-    if limit < np.inf and size(program, ()) > limit:
+    if limit < np.inf and size(narrowed(program) if single else program, ()) > limit:
         return within_bytes(solution, single, size, int(limit))
     return (in_single_precision(solution, program) if single else program), []
 

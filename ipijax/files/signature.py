@@ -1,4 +1,4 @@
-"""What a written function takes. Its program reads the state, then the parameters, then the time."""
+"""What a written function takes. Its program reads the state, the parameters and the time."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

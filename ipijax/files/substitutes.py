@@ -20,7 +20,7 @@ from ipijax.verdict.substitute import MOST_LOSS, Trial
 # Without a model, this share of the states must have actions within this share of their range.
 # The others may lie on a switch.
 _AGREEING, _AGREEMENT = 0.95, 1e-3
-# A network of the first width learns any policy that a small one can. Each try is about a second.
+# A wider network would learn little more in the time that it is given.
 _WIDTHS = (64, 56, 48, 44, 40, 36, 32, 28, 24, 20, 16, 12, 8, 4)
 # Characters for the note on the trial, and for weights that grow longer in training.
 _NOTE, _GROWTH = 200, 1.02
@@ -28,7 +28,7 @@ _NOTE, _GROWTH = 200, 1.02
 
 def in_single_precision(solution: Any, program: Program) -> Program:
     """The program with its numbers rounded, unless computing so spoils it."""
-    narrow, trial = _narrowed(program), _trial(solution)
+    narrow, trial = narrowed(program), _trial(solution)
     if trial is not None:
         fault = trial.fault(_as_policy(solution, narrow, True))
     else:
@@ -54,14 +54,14 @@ def within_bytes(
     trial, signature = _trial(solution), Signature.of(solution)
     if trial is None or not isinstance(trial.original, Regulated):
         raise ValueError(
-            f"The policy takes more than {limit:,} bytes, and a smaller one cannot be judged without "
+            f"The policy takes more than {limit:,} bytes, and judging a smaller one needs "
             "the model. Export the answer of an ordinary solve from a model, or raise max_bytes."
         )
 
     def program(policy: Any) -> Program:
         function = dataclasses.replace(solution.policy, single=policy)
         found = checked_program("policy", function, signature, *domain_of(solution))
-        return _narrowed(found) if single else found
+        return narrowed(found) if single else found
 
     def bytes_of(policy: Any) -> int:
         return size(program(policy), ()) + _NOTE
@@ -78,7 +78,7 @@ def within_bytes(
         if size(found, ()) + _NOTE <= limit and not (fault := trial.fault(judged)):
             loss = trial.loss(judged)
             return found, [
-                "This is a smaller policy than the solution's, and was judged again in closed loop:",
+                "This policy is smaller than the solution's, and was judged again in closed loop:",
                 f"it costs {loss:.2%} more, where {MOST_LOSS:.0%} is allowed.",
             ]
     raise ValueError(f"No policy of {limit:,} bytes was good enough: {fault}. Raise max_bytes.")
@@ -97,13 +97,13 @@ def _as_policy(solution: Any, program: Program, single: bool) -> Interpreted:
     return Interpreted(Interpreter(program), solution.policy.horizon, kind, np.float64)
 
 
-def _narrowed(program: Program) -> Program:
+def narrowed(program: Program) -> Program:
     """Guards such as 1e-100 become the least that float32 holds, and not zero."""
     limits = np.finfo(np.float32)
 
-    def narrowed(table: np.ndarray) -> np.ndarray:
+    def rounded(table: np.ndarray) -> np.ndarray:
         sizes = np.clip(np.abs(table), 1e3 * limits.tiny, limits.max / 1e3)
         kept = np.where(np.isfinite(table), np.sign(table) * sizes, table)
         return kept.astype(np.float32).astype(np.float64)
 
-    return dataclasses.replace(program, tables=tuple(map(narrowed, program.tables)))
+    return dataclasses.replace(program, tables=tuple(map(rounded, program.tables)))

@@ -27,8 +27,9 @@ from ipijax.tracing.types import (
     State,
 )
 
-#: Windows that go more half-widths than this from the box's centre are not learned.
-FARTHEST = 4.0
+#: Windows that go more half-widths than this from the box's centre are not learned. A policy is
+#: trusted to five at most, and must have learned from a little beyond.
+FARTHEST = 6.0
 
 _STEPS, _BATCH = 80, 256
 _REMEMBERED = 8  # Rounds.

@@ -63,7 +63,7 @@ class _Actor(eqx.Module):
 
 @dataclasses.dataclass
 class Imitation:
-    """Makes small policies for a trial. Each hands over to LQR near the goal, as the original does."""
+    """Makes small policies for a trial. Each hands over to LQR near the goal."""
 
     trial: Trial
 
@@ -144,7 +144,7 @@ class Imitation:
 def _lessons(
     original: Regulated, network: Network, action_range: Box, states: States
 ) -> tuple[Array, Array, Array]:
-    """The network's inputs, the actions in half-widths, and the side of any limit that each is at."""
+    """The network's inputs, the actions in half-widths, and which limit each is at, if any."""
     states, limits = jax.vmap(original.region.nearest)(states), original.regulator.actions
 
     def lesson(x: State) -> tuple[Array, ...]:

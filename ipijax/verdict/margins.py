@@ -41,7 +41,7 @@ class Change(NamedTuple):
 
 
 class _Runs(NamedTuple):
-    """The starts, where their paths end under the design, the length of a step, and the tolerance."""
+    """The starts, where their paths end as designed, the length of a step, and the tolerance."""
 
     starts: States
     ends: States
