@@ -90,6 +90,7 @@ def test_a_time_limit_ends_the_search_with_no_less_than_the_initial_policy(caplo
         solution.value(x), truth.simulate(cubic(), best, x, 15.0, 10_000)[0], atol=0.05
     )
     assert "the initial policy, which earned more" in str(solution)
+    assert "ended by the time limit" in str(solution)
     stages = " ".join(caplog.messages)
     assert "Polynomials(8)" in stages and "rivals" in stages and "Polynomials(16)" not in stages
 

@@ -22,6 +22,7 @@ def report(
         ("error", f"{float(verdict.error):.2g} of the value's range, rms over the box ({limit})"),
         *verdict.lines(method.plan.domain),
         ("method", used),
+        *[("search", "ended by the time limit")] * method.plan.cut_short,
         *[("windows", method.plan.describe(method.window))] * (not method.plan.stand_in),
     ]
     outcome = "success" if verdict.code == Code.SUCCESS else f"FAILED, {Result(verdict.code)}"

@@ -151,7 +151,7 @@ def _rollout(
     )
     if stiff:
         controller = diffrax.ClipStepSizeController(controller, step_ts=jnp.asarray(shares))
-    solver = Rodas3() if stiff else diffrax.Tsit5(scan_kind="bounded")
+    solver: diffrax.AbstractSolver = Rodas3() if stiff else diffrax.Tsit5(scan_kind="bounded")
     held, most_steps = np.zeros(0), _MOST_STEPS
     if plant.sampling is not None:
         period, held = plant.sampling.time / duration, np.zeros(plant.actions.size)
@@ -187,7 +187,7 @@ def _rollout(
         if ending is not None:
             over = arrived | (length == 0) | jnp.any(duration >= clock)
             earned += over * jnp.exp(-plant.discount_rate * length * share) * ending.paid(x[-1])
-        u = jax.vmap(policy)(x)
+        u: Array = jax.vmap(policy)(x)
         if plant.sampling is not None:
             due = next_sample(shares, period)[0] & ~(arrived & (shares >= share))
             u = jnp.where(due[:, None], u, y[:, size:-1])

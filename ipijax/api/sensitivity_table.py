@@ -163,7 +163,7 @@ def _slopes(loop: Loop, states: Array, feeds: Array) -> tuple[Array, Array, Arra
     def changed(varied: Array) -> Plant:
         return loop.plant.with_numbers(varied - given)
 
-    def mean(function: Callable[[Loop, State], Scalar], numbers: jax.Array) -> Array:
+    def mean(function: Callable[[Loop, State], Scalar], numbers: Array) -> Array:
         varied = dataclasses.replace(loop, plant=changed(numbers))
         return jnp.mean(jax.vmap(lambda x: function(varied, moved(x, numbers)))(states))
 

@@ -63,8 +63,8 @@ class Feasible(eqx.Module):
         duration = _SLACK * plant.time_left(x, self.horizon.duration)
 
         def advance(now: _Progress, _: None) -> tuple[_Progress, None]:
-            h = jnp.clip(now.to_edge / 2, now.nominal / _SHORTENED, now.nominal)
-            u, h, held = self._acting(now, lead, h)
+            wanted = jnp.clip(now.to_edge / 2, now.nominal / _SHORTENED, now.nominal)
+            u, h, held = self._acting(now, lead, wanted)
             end = held_step(plant, now.x, u, h, self.stiff).end
             margins, ended = constraints(end), plant.ending is not None and plant.ending.over(end)
             to_edge = jnp.min(h * jnp.abs(margins / (margins - now.margins + 1e-300)))

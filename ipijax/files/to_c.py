@@ -126,7 +126,8 @@ class Dialect(NamedTuple):
     def number(self, value: float) -> str:
         if math.isfinite(value):
             return f"{np.float32(value)!s}f" if self.single else repr(value)
-        return "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"
+        name = "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"
+        return f"({self.real}){name}"
 
     def table(self, name: str, table: np.ndarray) -> str:
         short, values = _is_short(table), table.ravel().tolist()

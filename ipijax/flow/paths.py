@@ -123,8 +123,7 @@ def follow(
     if plant.constraints is not None:
         rounding = _ROUNDING * jnp.nanstd(jax.vmap(plant.constraints)(starts), axis=0)
         edges, to_settle = Edges(plant, rounding), _STEPS_TO_BE_SAFE
-    limits = most_steps, _STEPS_ASTRAY, to_settle
-    most_steps, most_astray, to_settle = (precision.patience * steps for steps in limits)
+    most_steps, most_astray = most_steps * precision.patience, _STEPS_ASTRAY * precision.patience
 
     def advance(loop: _Loop) -> _Loop:
         paths, k = loop.paths, loop.segment
@@ -152,7 +151,7 @@ def follow(
 
     def unfinished(loop: _Loop) -> Flag:
         within = (loop.steps < most_steps) & (loop.steps_astray < most_astray)
-        return loop.going & within & (loop.steps_to_settle < to_settle)
+        return loop.going & within & (loop.steps_to_settle < to_settle * precision.patience)
 
     held = None if precision.hold is None else jnp.zeros((count, plant.actions.size))
     first = _Loop(

@@ -60,6 +60,7 @@ class Plan(eqx.Module):
         extensions: Those of the problem that it was planned for.
         sampling: Its sample time, with the steps that one needs.
         stand_in: The name of the controller that earned more than the fit, and took its place.
+        cut_short: Whether the time limit ended the search.
         handover: If set, the distance from the goal within which LQR acts, in half-widths.
         chosen: The names of the method's settings that the solver filled in.
         stride: If set, on-policy windows are cut short to move at most this many half-widths.
@@ -87,6 +88,7 @@ class Plan(eqx.Module):
     extensions: tuple[str, ...] = eqx.field(static=True, default=())
     sampling: Sampling | None = None
     stand_in: str | None = eqx.field(static=True, default=None)
+    cut_short: bool = eqx.field(static=True, default=False)
     handover: Scalar | None = None
     chosen: tuple[str, ...] = eqx.field(static=True, default=())
     stride: Scalar | None = None

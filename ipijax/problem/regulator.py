@@ -145,7 +145,7 @@ def find_regulator(plant: Plant, guess: Goal, units: Units) -> Regulator:
     def at(state: State, values: Array) -> State:
         return jnp.asarray(state).at[own : own + ranges.size].set(values)
 
-    def next_node(goals: tuple[Array, Array], node: PyTree) -> tuple[PyTree, Regulator]:
+    def next_node(goals: PyTree, node: PyTree) -> tuple[PyTree, Regulator]:
         """Each goal is sought from its neighbour's, so that all lie on one branch."""
         k, share, neighbour = node
         start = at(goals[0][neighbour], ranges.at(share))
@@ -184,7 +184,7 @@ def _regulator(plant: Plant, guess: Goal, units: Units, search: bool) -> Regulat
         jnp.where(free[None, :], jacobian, 0)[:own, moving],
         weights[moving][:, moving],
         plant.discount_rate * units.time / 2 + _LEAST_SHIFT,
-        plant.sampling and plant.sampling.time / units.time,
+        plant.sampling.time / units.time if plant.sampling else None,
     )
     cost, gain = jnp.pad(cost, (0, n - own)), jnp.pad(gain, ((0, 0), (0, n - own)))
     exists, radius = optimal & solved, plant.states.radius

@@ -1,5 +1,7 @@
 """The algebraic Riccati equation, for a continuous action or a held one."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
@@ -21,11 +23,12 @@ def riccati(
     With a period, the action is held for that long.
     """
     n, size = dynamics.shape
+    solve = singly(functools.partial(_solved, discrete=period is not None))
     if period is None:
-        return singly(lambda *a: _solved(*a, False))(dynamics - decay * jnp.eye(n, size), weights)
+        return solve(dynamics - decay * jnp.eye(n, size), weights)
     motion = jnp.pad(dynamics, ((0, size - n), (0, 0))) - decay * jnp.eye(size)
     step, cost = _over(period, motion, weights)
-    return singly(lambda *a: _solved(*a, True))(step[:n], cost)
+    return solve(step[:n], cost)
 
 
 def _over(period: Scalar, motion: Matrix, weights: Matrix) -> tuple[Matrix, Matrix]:
@@ -49,15 +52,19 @@ def _solved(dynamics: Matrix, weights: Matrix, discrete: bool) -> tuple[Matrix, 
     to_gain, direct = jnp.split(jax.scipy.linalg.cho_solve(factor, jnp.hstack([B.T, N.T])), 2, 1)
     A, G, Q, eye = A - B @ direct, B @ to_gain, Q - N @ direct, jnp.eye(n)
     if discrete:  # Cayley's transform takes the inside of the unit circle to the left half-plane.
-        now, then = jnp.block([[A, 0 * eye], [-Q, eye]]), jnp.block([[eye, G], [0 * eye, A.T]])
+        now, then = _blocks(A, 0 * eye, -Q, eye), _blocks(eye, G, 0 * eye, A.T)
         P, found = _stable_graph(jnp.linalg.solve(now + then, now - then))
         costate = P @ jnp.linalg.solve(eye + G @ P, A)
         terms = jnp.stack([A.T @ costate, -P, Q])
     else:
-        P, found = _stable_graph(jnp.block([[A, -G], [-Q, -A.T]]))
+        P, found = _stable_graph(_blocks(A, -G, -Q, -A.T))
         costate, terms = P, jnp.stack([A.T @ P, P @ A, -P @ G @ P, Q])
     met = jnp.linalg.norm(terms.sum(0)) <= _NEGLIGIBLE * jnp.linalg.norm(terms)
     return P, to_gain @ costate + direct, met & found
+
+
+def _blocks(a: Matrix, b: Matrix, c: Matrix, d: Matrix) -> Matrix:
+    return jnp.vstack([jnp.hstack([a, b]), jnp.hstack([c, d])])
 
 
 def _stable_graph(hamiltonian: Matrix) -> tuple[Matrix, Flag]:

@@ -85,7 +85,7 @@ def _with_conditions(plant: Plant, problem: Problem) -> Plant:
 def _with_extra_states(problem: Problem) -> Problem:
     """The problem with its parameters as states that stay, and then the time to go."""
     box, n, names = problem.states, problem.states.size, tuple(problem.parameters or ())
-    ends = [*(problem.parameters or {}).values()]
+    ends: list[PyTree] = [*(problem.parameters or {}).values()]
     ends += [] if problem.horizon is None else [(0.0, constant(problem.horizon))]
     speeds, (low, high) = -1.0 * (np.arange(len(ends)) >= len(names)), as_floats(ends).T
 

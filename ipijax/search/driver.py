@@ -25,7 +25,7 @@ from ipijax.search.horizons import looking_ahead, watched
 from ipijax.search.levels import Family, Level, families
 from ipijax.search.memory import TooLarge
 from ipijax.search.progress import Progress
-from ipijax.search.standings import Standings, admissible, error, rejected
+from ipijax.search.standings import Standings, admissible, error, misfit, rejected
 from ipijax.search.survey import Survey
 from ipijax.search.unbounded import is_unbounded
 from ipijax.verdict.bench import Bench
@@ -64,7 +64,9 @@ class Search:
         ):
             best = self._refined(family, best)
             if self._hopeless(best) or self._progress.expired:
-                return self._unbounded_verdict(best) if self._unbounded else self._finished(best)
+                cut_short = self._progress.expired
+                best = self._unbounded_verdict(best) if self._unbounded else self._finished(best)
+                return best._replace(method=best.method.with_plan(cut_short=cut_short))
         assert best is not None
         if not admissible(best) and self._method.basis is not None:
             best = self._guided(best)
@@ -183,7 +185,7 @@ class Search:
             best = best if rejected(other) else other
         task, constrained = self._task, self._task.plant.constraints is not None
         # Near a constraint the critic holds the barrier's cost, which the value must not.
-        rough = error(best) > task.tolerance and (automatic or best.method.plan.fitter.incremental)
+        rough = misfit(best) > task.tolerance and (automatic or best.method.plan.fitter.incremental)
         # Where a run ends, a few doomed starts can make the range vast and any error look small.
         ends = automatic and task.plant.ending is not None and not task.plant.has_quadratic_value
         borrowed = best.method.plan.stand_in is not None  # The critic is another policy's.

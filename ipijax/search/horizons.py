@@ -8,7 +8,7 @@ from ipijax.interfaces.plan import Horizon
 from ipijax.problem.plant import Plant
 from ipijax.search.attempt import Attempt, Task, judged
 from ipijax.search.progress import Progress
-from ipijax.search.standings import error
+from ipijax.search.standings import error, misfit
 from ipijax.tracing.types import (
     Scalar,
 )
@@ -40,7 +40,7 @@ def looking_ahead(task: Task, best: Attempt, progress: Progress) -> Attempt:
         aim = task.tolerance / (1 if rate > _STEP_RATES[0] else 2 if coarse else _FINER)
         if error(tried[-1]) <= aim or horizon.steps == _MOST_STEPS:
             break
-    ahead = min(tried, key=error)
+    ahead = min(tried, key=lambda found: (error(found) > task.tolerance, misfit(found)))
     verdict = {name: getattr(ahead.verdict, name) for name in ("error", "worst")}
     if best.verdict.code in (Code.INACCURATE, Code.SUCCESS):
         verdict |= {"code": ahead.verdict.code, "witness": ahead.verdict.witness}

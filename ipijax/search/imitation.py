@@ -175,9 +175,8 @@ def _trained(
         )
 
     def one_round(so_far: PyTree, now: tuple[Array, Array]) -> tuple[PyTree, None]:
-        return descend(
-            loss, *so_far, now[1], rate * scheduled_rate(now[0], np.array(_ROUNDS))
-        ), None
+        scheduled = rate * scheduled_rate(now[0], np.array(_ROUNDS))
+        return descend(loss, so_far[0], so_far[1], now[1], scheduled), None
 
     first = weights, soap_state(weights)
     return jax.lax.scan(one_round, first, (np.arange(_ROUNDS), draws))[0][0]

@@ -16,10 +16,17 @@ _UNTELLING = (Code.NUMERICAL, Code.UNDECIDED)
 _TIE = 5e-5
 # In mean costs. Keeping the constraints from one more start in a hundred is worth 3% of the cost.
 _LOST_START = 3.0
+# One start in a hundred with ten times an error gives that error as the rms.
+_WORST_SHARE = 0.1
 
 
 def error(found: Attempt) -> float:
     return float(found.verdict.error)
+
+
+def misfit(found: Attempt) -> float:
+    """The error, or a share of the worst at any start, since a mean over the box hides a corner."""
+    return max(error(found), _WORST_SHARE * float(found.verdict.worst))
 
 
 def admissible(found: Attempt) -> bool:

@@ -88,8 +88,8 @@ class Bench(eqx.Module):
         few = recipe or (plant.linear_quadratic and plant.states.size > _LARGE)
         count = _FEW_STARTS if few else _STARTS
         times = scales.slow_time, scales.stiff, scales.two_speed
-        others = scales.modes, scales.barrier, count, scales.goal.track
-        return cls(plant, scales.action_range, scales.units, *times, *others)
+        parts: list[Any] = [*times, scales.modes, scales.barrier, count, scales.goal.track]
+        return cls(plant, scales.action_range, scales.units, *parts)
 
     def starts(self, seed: int = 1) -> Array:
         box = self.plant.states

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
 from ipijax.core.slopes import Loop
 from ipijax.flow.field import held_step
@@ -84,9 +85,9 @@ def _bisected(
     def reaches(change: Change, power: Scalar) -> Flag:
         scaled = jax.tree.map(lambda part: 2**power * part, change)
         each = jax.vmap(lambda x, end: _reaches(loop, feeds, runs, scaled, x, end, steps))
-        return each(runs.starts, runs.ends).all()
+        return jnp.all(each(runs.starts, runs.ends))
 
-    def halve(ends: tuple[Array, Array], first: Flag) -> tuple[tuple[Array, Array], None]:
+    def halve(ends: PyTree, first: Flag) -> tuple[PyTree, None]:
         middle = jnp.where(first, ends[1], (ends[0] + ends[1]) / 2)
         stands = jax.vmap(reaches)(changes, middle)
         return (jnp.where(stands, middle, ends[0]), jnp.where(stands, ends[1], middle)), None
@@ -99,7 +100,7 @@ def _bisected(
 
 class _Run(NamedTuple):
     x: State
-    asked: Array
+    asked: jax.Array
     away: Scalar
     ended: Flag
 

@@ -174,7 +174,7 @@ def _trials(bench: Bench, region: Box, goal: Array, paths: Paths, sampled: int) 
     nearby = jax.vmap(lambda move: jnp.clip(rest + move * box.radius, *ends))(moves)
     if bench.track is not None:
         shifted = nearby + bench.track.goals(_NEARBY) - goal[None, :]
-        nearby = jax.vmap(region.nearest)(shifted)
+        nearby = jnp.asarray(jax.vmap(region.nearest)(shifted))
     astray = jnp.any(paths.settled & (_distances(box, centred, goal) > _SAME))
     starts = jnp.vstack([paths.states[0, chosen], rest, others, nearby])
     return _Trials(starts, chosen, weights, jnp.any(ending), astray, scale, care)
@@ -285,8 +285,8 @@ def _scored(
     # No cost is counted where the return is highest, which is at a rest if that is in the box.
     at_rest = jax.vmap(box.distance)(trials.starts[sampled:]) <= 1
     resting = bench.above_rest(after, trials.starts)[sampled:]
-    best, own = (bench.above_rest(returns, paths.states[0]) for returns in (best, paths.returns))
-    top = jnp.maximum(best.max(), jnp.max(jnp.where(at_rest, resting, -jnp.inf)))
+    most, own = (bench.above_rest(returns, paths.states[0]) for returns in (best, paths.returns))
+    top = jnp.maximum(most.max(), jnp.max(jnp.where(at_rest, resting, -jnp.inf)))
     admissible, floor = paths.admissible, trials.scale * _RESOLUTION
     own_cost = bench.mean(trials.care * jnp.where(paths.kept, top - own, 0))
     scale = jnp.maximum(own_cost - known_gain - found, floor)
