@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+import ipijax as ipi
 from ipijax.problem.episode import Episode
 from ipijax.readers import log_table
 from ipijax.readers.read_log import MAX_BYTES, read_log
@@ -200,3 +202,38 @@ def test_round_trip_is_exact(read: Read, seed: int) -> None:
         writer.writerows([trailing] * rng.integers(2))
     (episode,) = read(text.getvalue(), states=["x1", "x2"])
     assert_array_equal(table(episode), data)
+
+
+def _columns(path, **options):
+    (log,) = ipi.read_log(path, states="x", actions="u", **options)
+    return np.c_[log.t, log.x, log.u].tolist()
+
+
+def test_other_containers_give_the_same_rows(tmp_path):
+    table = pd.DataFrame({"t": [0, 0.5, 1], "x": [1.234, -2, 3e-5], "u": [True, False, True]})
+    table.to_csv(tmp_path / "a.csv.gz", index=False)
+    table.to_excel(tmp_path / "a.xlsx", index=False, startrow=2)
+    (tmp_path / "a.txt").write_text("A test rig\n\n" + table.to_string(index=False))
+    np.savetxt(tmp_path / "a.dat", table.astype(float), header="t x u")
+    for name in ("a.csv.gz", "a.xlsx", "a.txt", "a.dat"):
+        assert _columns(tmp_path / name, time="t") == table.astype(float).to_numpy().tolist()
+        assert _columns(tmp_path / name, interval=0.5) == _columns(tmp_path / name, time="t")
+    for name in ("b.gz", "b.xlsx"):
+        (tmp_path / name).write_text("t,x,u\n0,1,2\n")
+        with pytest.raises(ValueError, match="not what its name says"):
+            _columns(tmp_path / name, time="t")
+
+
+def test_spaces_do_not_hide_a_missing_cell_or_make_a_title_the_header(tmp_path):
+    (tmp_path / "a").write_text("t x u\n0 1 2\n1   2\n")
+    with pytest.raises(ValueError, match="line 3 has 2 cells"):
+        _columns(tmp_path / "a", time="t")
+    (tmp_path / "a").write_text("Log of t x u\nt,x,u\n0,1,2\n")
+    assert _columns(tmp_path / "a", time="t") == [[0, 1, 2]]
+
+
+def test_epoch_nanoseconds_keep_their_steps(tmp_path):
+    rows = "".join(f"{1_700_000_000_123_456_789 + 10_000 * k},0,0\n" for k in range(50))
+    (tmp_path / "a").write_text("t,x,u\n" + rows)
+    times = np.array(_columns(tmp_path / "a", time="t", time_unit="ns"))[:, 0]
+    np.testing.assert_allclose(np.diff(times), 1e-5, rtol=1e-12)

@@ -183,7 +183,8 @@ def _rollout(
         arrived = solved.result == diffrax.RESULTS.event_occurred
         y = jnp.where((arrived & (shares >= share))[:, None], last[None, :], y)
         y = jnp.where(jnp.isfinite(y), y, jnp.nan)
-        x, earned = jax.vmap(state)(y), y[-1, -1]
+        x = jax.vmap(state)(y)
+        earned: Array = y[-1, -1]
         if ending is not None:
             over = arrived | (length == 0) | jnp.any(duration >= clock)
             earned += over * jnp.exp(-plant.discount_rate * length * share) * ending.paid(x[-1])

@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -45,6 +46,8 @@ class NumberColumn:
         self.first_doubts: dict[str, tuple[int, str]] = {}
         self._parts: list[NDArray[np.float64]] = []
 
+    _read: Callable[[str], float] = float
+
     def add(self, column: pd.Series) -> None:
         cells, lines = [cell.strip() for cell in column.tolist()], column.index.tolist()
         values = self._plain(cells, lines)
@@ -64,8 +67,10 @@ class NumberColumn:
         if _OTHER[mark] in text or not _PLAIN.fullmatch(text):
             return None
         try:
-            values = np.array([float(cell or "nan") for cell in text.replace(",", ".").split("\n")])
-        except ValueError:
+            values = np.array(
+                [self._read(cell or "nan") for cell in text.replace(",", ".").split("\n")]
+            )
+        except (ValueError, ArithmeticError):
             return None
         if len(values) != len(cells):
             return None
@@ -78,6 +83,8 @@ class NumberColumn:
     def _number(self, cell: str, line: int) -> float:
         if cell.lower() in MISSING:
             return math.nan
+        if cell.lower() in ("true", "false"):
+            return float(cell.lower() == "true")
         text = cell.replace("−", "-")
         for mark in self.decimal or (",." if text.rfind(",") > text.rfind(".") else ".,"):
             if not (match := _NUMBER[mark].fullmatch(text)):
@@ -88,7 +95,7 @@ class NumberColumn:
                 self.certain_marks.add(mark)
             if match["group"]:
                 text = text.replace(match["group"], "")
-            return float(text.replace(",", "."))
+            return self._read(text.replace(",", "."))
         setting = f" with decimal={self.decimal!r}" if self.decimal else ""
         raise cell_error(
             line,
@@ -96,6 +103,30 @@ class NumberColumn:
             cell,
             f"is not a number{setting}. Correct it, or leave the cell empty to mark it missing.",
         )
+
+
+class EpochColumn(NumberColumn):
+    """Times so large that a float would blur their steps. It gives them from the first."""
+
+    origin: Decimal | None = None
+
+    def _read(self, text: str) -> float:  # type: ignore[override]
+        time = Decimal(text)
+        if self.origin is None and time.is_finite():
+            self.origin = time
+        return float(time - (self.origin or 0))
+
+    def values(self) -> NDArray[np.float64]:
+        """As they were written, if that loses under a ten-thousandth of a step."""
+        since, origin = super().values(), float(self.origin or 0)
+        steps = np.diff(since[~np.isnan(since)])
+        exact = np.spacing(abs(origin)) < 1e-4 * steps[steps > 0].min(initial=np.inf)
+        return since + exact * origin
+
+
+def is_epoch(cell: str) -> bool:
+    """Whether it has ten digits before any mark, as a count of seconds or less since 1970 has."""
+    return bool(re.match(r"\s*\d{10}", cell))
 
 
 def confirm_decimal_marks(columns: Sequence[NumberColumn], separator: str) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 SEPARATORS = ",;\t|"
+MAX_BYTES = 2 * 1024**3
 HEADER_SEARCH_LINES = 1000
 MAX_LINE_CHARACTERS = 1_000_000
 CHUNK_ROWS = 20_000
@@ -69,6 +70,11 @@ class Table:
                     self._refuse_swallowed_rows(row, line, width)
                 if not "".join(row).strip() or _is_comment(row, width) or row == names:
                     continue
+                if len(row) < width and self.separator == " ":
+                    raise LogError(
+                        f"line {line} has {len(row)} cells but the header names {width}, and "
+                        "spaces do not show which is missing. Write NaN for it."
+                    )
                 if len(row) < width:
                     row += [""] * (width - len(row))
                 elif len(row) > width and "".join(row[width:]).strip():
@@ -89,7 +95,10 @@ class Table:
 
 
 def _bounded_lines(file: TextIO) -> Iterator[str]:
+    read = 0
     for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
+        if (read := read + len(line)) > MAX_BYTES:
+            raise LogError("it unpacks to more than the limit of 2 GiB. Split the file.")
         if len(line) > MAX_LINE_CHARACTERS:
             raise LogError(f"line {number} is over the limit of {MAX_LINE_CHARACTERS} characters.")
         yield line
@@ -114,10 +123,10 @@ def _is_units(cells: tuple[str, ...]) -> bool:
     return not clock_or_number
 
 
-def _candidates(head: list[str]) -> Iterator[_Header]:
+def _candidates(head: list[str], separators: str) -> Iterator[_Header]:
     """Each early line, split at each separator."""
     for k, line in enumerate(head):
-        for separator in SEPARATORS:
+        for separator in separators:
             if separator not in line:
                 continue
             reader = csv.reader(head[k : k + 10], delimiter=separator, skipinitialspace=True)
@@ -125,21 +134,23 @@ def _candidates(head: list[str]) -> Iterator[_Header]:
                 names = next(reader)
             except csv.Error:
                 continue
-            yield _Header(separator, names, k + reader.line_num)
+            marked = separator == " " and names[:1] in (["#"], ["%"])
+            yield _Header(separator, names[marked:], k + reader.line_num)
 
 
 def _find_header(head: list[str], wanted: Sequence[str]) -> _Header:
     """The first line with every wanted name, or else the one most like a header."""
     keys = set(map(_key, wanted))
     best, best_score = None, (0, 1)
-    for header in _candidates(head):
+    # A title has spaces too, so they separate only if nothing else does.
+    for header in chain(_candidates(head, SEPARATORS), _candidates(head, " ")):
         found = len(keys.intersection(map(_key, header.names)))
         if found == len(keys):
             return header
         filled = [name for name in header.names if name.strip()]
         numeric = sum(map(_is_numeric, filled))
         score = (found, len(filled) - 2 * numeric)
-        if score > best_score:
+        if score > best_score and (header.separator != " " or found > best_score[0]):
             best, best_score = header, score
     if best is not None:
         return best
@@ -147,7 +158,7 @@ def _find_header(head: list[str], wanted: Sequence[str]) -> _Header:
         raise LogError("the file is empty.")
     raise LogError(
         f"none of the first {HEADER_SEARCH_LINES} lines is a header that names "
-        f"{', '.join(map(repr, wanted))}, separated by commas, semicolons or tabs. "
+        f"{', '.join(map(repr, wanted))}, separated by commas, semicolons, tabs or spaces. "
         f"The file starts with {''.join(head[:5]).strip()[:80]!r}."
     )
 
