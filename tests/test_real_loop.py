@@ -216,3 +216,14 @@ def test_a_moving_wall_is_kept_between_samples():
     x = ipi.rollout(problem, solution.policy, [-0.53], 4.0, wall=walls).x[..., 0]
     assert np.all(x.max(axis=1) <= walls) and np.all(x[:, -1] > walls - 0.02)
     assert solution.feasible([0.3], wall=walls).tolist() == [False, True, True]
+
+
+@pytest.mark.slow
+def test_a_hold_that_would_cross_the_target_ends_there():
+    def target(x, args):
+        return jnp.abs(x[0]) - 0.01
+
+    problem = on_a_line(lambda x, u, args: -1.0, target=target, sample_time=0.25)
+    x = np.linspace(0.02, 1, 50)[:, None]
+    for answer in (ipi.solve(problem), ipi.evaluate(problem, lambda x: -jnp.sign(x))):
+        np.testing.assert_allclose(answer.value(x), 0.01 - x[:, 0], atol=2e-3)

@@ -183,7 +183,7 @@ def _rollout(
         arrived = solved.result == diffrax.RESULTS.event_occurred
         y = jnp.where((arrived & (shares >= share))[:, None], last[None, :], y)
         y = jnp.where(jnp.isfinite(y), y, jnp.nan)
-        x = jax.vmap(state)(y)
+        x = jnp.asarray(jax.vmap(state)(y))
         earned: Array = y[-1, -1]
         if ending is not None:
             over = arrived | (length == 0) | jnp.any(duration >= clock)

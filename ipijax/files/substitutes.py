@@ -71,14 +71,15 @@ def within_bytes(
     counts = [imitation.count(width) for width in (small, large)]
     line = np.polyfit(counts, [bytes_of(imitation.blank(width)) for width in (small, large)], 1)
     fitting = [w for w in _WIDTHS if _GROWTH * np.polyval(line, imitation.count(w)) <= limit]
-    fault = "no network is that small"
+    least = _GROWTH * np.polyval(line, counts[0])
+    fault = f"the smallest network takes {least:,.0f}, and a useful one several times as much"
     for policy in imitation.candidates(fitting[0] if fitting else None):
         found = program(policy)
         judged = _as_policy(solution, found, single)
         if size(found, ()) + _NOTE <= limit and not (fault := trial.fault(judged)):
-            loss = trial.loss(judged)
+            loss, kind = trial.loss(judged), "a network" if policy.radius < np.inf else "LQR"
             return found, [
-                "This policy is smaller than the solution's, and was judged again in closed loop:",
+                f"To save space this is {kind}, which was judged again in closed loop:",
                 f"it costs {loss:.2%} more, where {MOST_LOSS:.0%} is allowed.",
             ]
     raise ValueError(f"No policy of {limit:,} bytes was good enough: {fault}. Raise max_bytes.")

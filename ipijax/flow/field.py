@@ -1,6 +1,7 @@
 """The closed loop's vector field, and one step under a held action."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 from jaxtyping import Float
 
 from ipijax.flow.solvers import Rodas3
+from ipijax.problem.ending import Ending
 from ipijax.problem.plant import Plant
 from ipijax.tracing.types import (
     Action,
@@ -22,6 +24,8 @@ from ipijax.tracing.types import (
 # A path that ends on a face of the box, as an emptying tank's does, oversteps it by the solver's
 # error, and the model may be undefined there. This many half-widths count as on the face.
 _OVERSTEP = 1e-7
+# The search within a step finds a target that takes a 256th of it to cross.
+_PLACES, _PASSES = 9, 3
 
 
 def closed_loop_rates(plant: Plant, policy: Policy, t: Array, x: State) -> tuple[Array, Array]:
@@ -62,17 +66,34 @@ class Motion(NamedTuple):
 
 
 def held_step(plant: Plant, x: State, u: Action, h: Scalar, stiff: bool) -> Step:
-    """Hold u for a time h, or until the run ends."""
-    return until_end(plant, held_motion(plant, x, u, h, stiff), h)
+    """Hold u for a time h, or until the run ends, in as many parts as a sample time needs."""
+    sampling = plant.sampling
+    if sampling is None or sampling.parts == 1:
+        return until_end(plant, held_motion(plant, x, u, h, stiff), h)
+    h, stiff = h / sampling.parts, stiff or sampling.stiff
+
+    def advance(so_far: Step, _: None) -> tuple[Step, None]:
+        end, earned, keep = until_end(plant, held_motion(plant, so_far.end, u, h, stiff), h)
+        moved = Step(end, so_far.earned + so_far.keep * earned, so_far.keep * keep)
+        return jax.tree.map(functools.partial(jnp.where, so_far.keep > 0), moved, so_far), None
+
+    return jax.lax.scan(advance, Step(x, jnp.zeros(()), jnp.ones(())), length=sampling.parts)[0]
 
 
 def until_end(plant: Plant, motion: Motion, h: Scalar) -> Step:
     """The step, cut where the run ends and paid its terminal reward, if that happens within it."""
     if plant.ending is None:
         return motion.step
-    share, ends = closing_share(jnp.stack([plant.ending.gaps(x) for x in motion.states]))
     (a, b, c), (first, middle, last) = motion.states, motion.rewards
-    end = a + share * (4 * b - 3 * a - c + 2 * share * (a - 2 * b + c))
+
+    def along(share: Scalar) -> State:
+        return a + share * (4 * b - 3 * a - c + 2 * share * (a - 2 * b + c))
+
+    if plant.sampling and plant.targeted:
+        share, ends = _closing_anywhere(plant.ending, along)
+    else:
+        share, ends = closing_share(jnp.stack([plant.ending.gaps(x) for x in motion.states]))
+    end = along(share)
     slope, bend = 4 * middle - 3 * first - last, 2 * (first - 2 * middle + last)
     earned = h * share * (first + share * (slope / 2 + share * bend / 3))
     earned += jnp.exp(-plant.discount_rate * h * share) * plant.ending.paid(end)
@@ -90,31 +111,35 @@ def closing_share(gaps: Float[Array, "times ends"]) -> tuple[Scalar, Flag]:
     return jnp.where(jnp.any(gaps[0] <= 0), 0, share), jnp.any(gaps <= 0)
 
 
+def _closing_anywhere(ending: Ending, along: Callable[[Scalar], State]) -> tuple[Scalar, Flag]:
+    """As `closing_share`, for a step that cannot be shortened and may pass right through a target.
+
+    Each pass looks closer at where a gap first closes, or failing that comes nearest to it.
+    """
+    places, last = np.linspace(0, 1, _PLACES), _PLACES - 1
+
+    def gaps(span: Array) -> Array:
+        return jax.vmap(lambda place: ending.gaps(along(span[0] + span[1] * place)))(places)
+
+    def closer(_: int, span: jax.Array) -> jax.Array:
+        found = gaps(span)
+        closed = jnp.any(found <= 0, axis=1)
+        # A horizon's gap closes at an even rate, and must not draw the search from a target.
+        k = jnp.where(jnp.any(found[:, 0] <= 0), jnp.argmax(closed), jnp.argmin(found[:, 0]))
+        return jnp.stack(
+            [span[0] + span[1] * jnp.clip(k - 1, 0, last - 2) / last, 2 * span[1] / last]
+        )
+
+    whole = jnp.array([0.0, 1.0])
+    span = jax.lax.stop_gradient(jax.lax.fori_loop(0, _PASSES, closer, whole))
+    (near, found), (plain, ends) = closing_share(gaps(span)), closing_share(gaps(whole))
+    near = span[0] + span[1] * near
+    sooner = found & (near < plain + 1 / last) & (ending.gaps(along(span[0])).min() > 0)
+    return jnp.where(sooner, near, plain), ends | sooner
+
+
 def held_motion(plant: Plant, x: State, u: Action, h: Scalar, stiff: bool) -> Motion:
-    """The motion under u for a time h, in as many steps as a sample time needs."""
-    sampling = plant.sampling
-    if sampling is None or sampling.parts == 1:
-        return _one_step(plant, x, u, h, stiff)
-
-    def advance(so_far: Step, _: None) -> tuple[Step, State]:
-        part = _one_step(plant, so_far.end, u, h / sampling.parts, stiff or sampling.stiff).step
-        earned = so_far.earned + so_far.keep * part.earned
-        return Step(part.end, earned, so_far.keep * part.keep), part.end
-
-    step, ends = jax.lax.scan(advance, Step(x, jnp.zeros(()), jnp.ones(())), length=sampling.parts)
-    states = x, ends[sampling.parts // 2 - 1], step.end
-    return Motion(states, _faded_rewards(plant, states, u, jnp.sqrt(step.keep)), step)
-
-
-def _faded_rewards(
-    plant: Plant, states: tuple[State, State, State], u: Action, fade: Scalar
-) -> tuple[Scalar, Scalar, Scalar]:
-    first, middle, last = (plant.reward(x, u) for x in states)
-    return first, fade * middle, fade**2 * last
-
-
-def _one_step(plant: Plant, x: State, u: Action, h: Scalar, stiff: bool) -> Motion:
-    """The motion to third order.
+    """The motion under u for a time h, to third order.
 
     Grids and trajectory optimisers take millions of these, so the three stages of Kutta's rule are
     written out for the compiler to fuse.
@@ -132,6 +157,6 @@ def _one_step(plant: Plant, x: State, u: Action, h: Scalar, stiff: bool) -> Moti
     decay = plant.discount_rate * h
     fade = jnp.exp(-decay / 2)
     length = h * jnp.where(decay > 1e-6, (1 - fade**2) / jnp.maximum(decay, 1e-6), 1 - decay / 2)
-    rewards = _faded_rewards(plant, (x, middle, end), u, fade)
+    rewards = plant.reward(x, u), fade * plant.reward(middle, u), fade**2 * plant.reward(end, u)
     earned = length * (rewards[0] + 4 * rewards[1] + rewards[2]) / (1 + fade * (4 + fade))
     return Motion((x, middle, end), rewards, Step(end, earned, fade**2))

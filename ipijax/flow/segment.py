@@ -83,6 +83,9 @@ def cross(
         due, until = next_sample(last.t, precision.hold)
         u = jnp.where(due, policy(last.x), last.action)  # type: ignore[arg-type]
         last, until = last._replace(action=u), jnp.minimum(until, end)
+        if plant.targeted or plant.constraints:  # The last step says nothing of where u leads.
+            step = jnp.minimum(last.pace.step, edges.first_step(last.x, u, time_scale))
+            last = last._replace(pace=last.pace._replace(step=step))
         return _solve(edges, lambda x: u, last, until, precision, budget, stiff)
 
     def advance(last: Reached) -> Reached:

@@ -8,12 +8,14 @@ from typing import ClassVar, NamedTuple
 
 import diffrax
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
 from ipijax.problem.plant import Plant
 from ipijax.tracing.types import (
+    Action,
     Array,
     Count,
     Flag,
@@ -67,6 +69,13 @@ class Edges(eqx.Module):
 
     def violated(self, x: State) -> Flag:
         return jnp.any(self.margins(x) < -self.rounding)
+
+    def first_step(self, x: State, u: Action, time_scale: Scalar) -> Scalar:
+        """One that goes half way to the nearest edge, at the speed that u gives now."""
+        gaps, rates = jax.jvp(
+            lambda x: jnp.append(self.ends(x), self.margins(x)), (x,), (self.plant.dynamics(x, u),)
+        )
+        return jnp.fmax(jnp.nanmin(jnp.abs(gaps / rates)) / 2, _AT_A_WALL * time_scale)
 
     def stop(self, x: State) -> Flag:
         return jnp.any(self.ends(x) <= 0) | self.violated(x)

@@ -196,7 +196,7 @@ def _extent(steps: Steps, box: Box) -> Box:
 def _window(steps: Steps, box: Box, basis: Basis, times: np.ndarray) -> float:
     """About as long as the features stay coherent."""
     if basis.local:
-        cells = 2 * basis.domain.radius / np.array(basis.shape)  # type: ignore[attr-defined]
+        cells = 2 * basis.domain.radius / np.array(cast(Gaussians, basis).shape)
         return float(min(1.5 * times.min(), 2.5 * times.min() / np.max(spread(steps, box) / cells)))
     typical = min(np.exp(np.log(times).mean()), 4 * times.min())
     return 3 * typical / max(np.nan_to_num(basis.polynomial_degree, posinf=2), 2)

@@ -18,7 +18,7 @@ from jaxtyping import PyTree
 from ipijax.critics import Critic, Grid
 from ipijax.critics.grid import blend, entry
 from ipijax.critics.rows import Rows
-from ipijax.flow.field import Step, held_motion, until_end
+from ipijax.flow.field import Step, held_motion, held_step, until_end
 from ipijax.interfaces.method import Method
 from ipijax.interfaces.source import Request, Source, Supply
 from ipijax.problem.plant import Plant
@@ -80,7 +80,11 @@ class LookAhead(Source[Method]):
         def window(x: State, h: Scalar, u: Action) -> tuple[Step, Scalar]:
             """The step, and what it is worth beyond that: nothing, unless the run is over."""
             motion = held_motion(plant, x, u, h, plan.stiff)
-            end, earned, keep = until_end(plant, motion, h)
+            end, earned, keep = (
+                held_step(plant, x, u, h, plan.stiff)
+                if plant.sampling
+                else until_end(plant, motion, h)
+            )
             overshoot = jnp.max(jnp.abs(end - plan.domain.nearest(end)) / plan.domain.radius) / 2
             step = Step(end, earned - _LEAVING * typical * overshoot * (keep > 0), keep)
             return step, _beyond_the_end(plant, x, motion.step, typical)

@@ -131,7 +131,7 @@ class Simulated(Verdict):
         place = self._state(self.rest)
         if self.parameters:
             place = f"x = {place}{in_words(self.parameters, self.rest[self._own :])}"
-            place += ", or as far from the goal of other values"
+            place += " (the rest moves with the goal)"
         return f"{float(self.gathers):.1%} of paths come to rest at {place}{elsewhere}"
 
 
