@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipijax.core.rounds import first_continuation
-from ipijax.critics import Basis
+from ipijax.critics import Basis, Gaussians
 from ipijax.critics.boundary import Boundary
 from ipijax.fitters.instruments import Group, Instruments
 from ipijax.flow.window import Window
