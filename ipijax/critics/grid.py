@@ -93,6 +93,14 @@ class Grid(Basis):
         shares = [(axis - axis[0]) / np.ptp(axis) for axis in knots]
         return dataclasses.replace(self, knots=tuple(knots), lookup=_lookup(shares))
 
+    def subdivided(self, finer: Self) -> Self:
+        """A grid of the finer one's size that has all of these nodes, and so the same functions."""
+        knots = []
+        for axis, size in zip(self.knots, finer.place(self.domain).shape, strict=True):
+            kept = np.round(np.linspace(0, size - 1, len(axis)))
+            knots.append(np.interp(np.arange(size), kept, axis))
+        return finer.place(self.domain).graded(knots)
+
     def locate(self, x: State) -> Cell:
         """The cell that holds the domain's nearest point to x."""
         box, node, shares, ends = self.domain, jnp.zeros((), jnp.int32), [], []

@@ -87,6 +87,11 @@ def close_to_edges(plant: Plant, barrier: Barrier, visited: np.ndarray | None) -
     return visited[(margins < _CLOSE * barrier.sizes).any(axis=1)]
 
 
+def is_thin(plant: Plant) -> bool:
+    """Whether a grid's last axis is known beforehand to need few nodes."""
+    return plant.own < plant.states.size == 3
+
+
 def shared_out(plant: Plant, grid: Grid, scout: Attempt) -> Grid:
     """A grid of as many nodes, with few on an axis along which the value is nearly straight.
 
@@ -103,7 +108,7 @@ def shared_out(plant: Plant, grid: Grid, scout: Attempt) -> Grid:
     sizes = np.array([np.mean(np.abs(bend[visits])) for bend in bends])
     # Errors go as the bend over the square of the nodes, so the thin axis still errs little.
     thin = sizes < np.median(sizes) / _THINNING**2.5
-    thin = np.arange(3) == 2 if plant.own < 3 else thin
+    thin = np.arange(3) == 2 if is_thin(plant) else thin
     shape = grid.size * np.where(thin, 1 / _THINNING, _THINNING**0.5)
     return Grid(tuple(max(round(size), 9) for size in shape)) if thin.any() else grid
 
