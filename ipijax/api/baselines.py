@@ -1,7 +1,6 @@
 """Clipped LQR for a problem, and the regret of any controller."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import numpy as np
@@ -10,6 +9,7 @@ from ipijax.api.solve import solve
 from ipijax.critics.improvement.regulated import unregulated
 from ipijax.problem.plant import Plant
 from ipijax.problem.problem import Problem
+from ipijax.problem.regulator import Regulator
 from ipijax.problem.tracing import trace_policy, trace_problem
 from ipijax.search.survey import Survey, survey, with_parts
 from ipijax.search.training import with_modes
@@ -31,7 +31,7 @@ class LQR(StateFunction):
     Angles are measured from ``state`` the short way round.
     """
 
-    single: Any
+    single: Regulator
 
     @property
     def gain(self) -> Array:

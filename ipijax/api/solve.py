@@ -1,14 +1,13 @@
 """The entry points: `solve` and `evaluate`."""
 
 import dataclasses
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import PyTree
 
 from ipijax import logs
 from ipijax.api.requests import TOLERANCE, prepare, tolerance_of
@@ -54,6 +53,7 @@ from ipijax.verdict.recovery import with_recovery
 from ipijax.verdict.result import MESSAGES, Code, SolveError
 
 _A = TypeVar("_A", bound=Answer)
+_T = TypeVar("_T")
 
 
 def solve(
@@ -221,7 +221,7 @@ def _value(
     return of_state(plant, value), study
 
 
-def _guarded(valid: Array, tree: PyTree) -> Any:
+def _guarded(valid: Array, tree: _T) -> _T:
     return differentiable_if(valid, tree) if is_traced(tree) else tree
 
 

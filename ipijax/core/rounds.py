@@ -9,7 +9,7 @@ paper's.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -52,7 +52,7 @@ class Round(NamedTuple):
     progress: PyTree
     fresh: Flag
     frozen: Flag
-    values: Any
+    values: Array
     so_far: Convergence
 
     def plain(self) -> "Round":

@@ -6,7 +6,7 @@ A sweep averages values with positive weights, so no error can grow.
 """
 
 import dataclasses
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -96,7 +96,7 @@ class Sweeps(Scheduled):
         cells, keep = jax.vmap(basis.locate)(rows.points[:, 1]), -rows.weights[:, 1, 0]
         cells = cells._replace(ends=())
 
-        def sweep(_: Any, values: Array) -> Array:
+        def sweep(_: int, values: Array) -> Array:
             return rows.target + keep * jax.vmap(basis.interpolate, (None, 0))(values, cells)
 
         share = jnp.minimum(2 * (progress + 1) / self.rounds + self.opening, 1) * ~self.closing(

@@ -8,7 +8,7 @@ nothing of the states box. Everything here is for one path; callers map it over 
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -84,7 +84,7 @@ class Planner(eqx.Module):
 
     plant: Plant
     units: Units
-    steps: Any
+    steps: Array
     stiff: bool = eqx.field(static=True)
     terminal: Value | None = None
     bend: Callable[[Array], Array] | None = None

@@ -6,7 +6,7 @@ that is the goal, an equilibrium at which the reward is stationary, so the value
 vanishes there too.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -95,7 +95,7 @@ def _following(plant: Plant, goal: Goal, units: Units, inverse: Array) -> Goal:
     """The same goal, with derivatives: each step makes one more order of them right."""
     equations, origin = _Equations(plant, goal, units), jnp.zeros(len(inverse))
 
-    def step(_: Any, z: Array) -> Array:
+    def step(_: int, z: Array) -> Array:
         miss = equations(z)
         return z - inverse @ (miss - jax.lax.stop_gradient(miss))
 

@@ -153,10 +153,10 @@ class Plant(eqx.Module):
         numbers, unravel = ravel_pytree(reals)
         parameters = eqx.combine(unravel((numbers + change).astype(numbers.dtype)), others)
 
-        def is_term(part: Any) -> bool:
+        def is_term(part: object) -> bool:
             return isinstance(part, Expression)
 
-        def changed(part: Any) -> Any:
+        def changed(part: object) -> object:
             return eqx.tree_at(lambda e: e.parameters, part, parameters) if is_term(part) else part
 
         return jax.tree.map(changed, self, is_leaf=is_term) if len(numbers) else self

@@ -7,7 +7,7 @@ regulation; it is not where the reward trades the state against the action that 
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -171,7 +171,7 @@ def _regulator(plant: Plant, guess: Goal, units: Units, search: bool) -> Regulat
     state, unlimited = problem.point(unknowns[: n + m])
     action, costate = plant.limit(unlimited), unknowns[n + m :]
 
-    def expansion(z: Array) -> Any:
+    def expansion(z: Array) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
         reward, drift, slope = problem.conditions(jnp.concatenate([z, costate]))
         return (drift, slope), (reward, slope)
 

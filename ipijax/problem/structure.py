@@ -87,7 +87,7 @@ class Separable(eqx.Module):
         return jnp.asarray(self.state_reward(x, args)) - self.penalty(u)
 
 
-def _shaped(value: Any, shape: tuple[int, ...], name: str) -> Array:
+def _shaped(value: Array, shape: tuple[int, ...], name: str) -> Array:
     value = jnp.asarray(value, float)
     if value.shape != shape:
         raise ValueError(f"{name} must return shape {shape}, but returned shape {value.shape}.")

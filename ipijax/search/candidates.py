@@ -7,25 +7,21 @@ from typing import Any, cast
 
 import jax
 import numpy as np
-from jaxtyping import PyTree
 
 from ipijax.core.rounds import first_continuation
 from ipijax.critics import Grid
-from ipijax.critics.improvement.policies import Tabled
 from ipijax.interfaces.method import Method
-from ipijax.search.attempt import Attempt, BySimulation, Task, attempt, concluded
+from ipijax.search.attempt import Attempt, Task, attempt, concluded
 from ipijax.search.domain import along_paths, resuming, visited_states, watching, widened_domain
 from ipijax.search.grading import close_to_edges, graded, grid_domain, is_thin, shared_out
 from ipijax.search.levels import Level, scouting_grid
 from ipijax.search.planning import planned
 from ipijax.search.progress import Progress
+from ipijax.search.retabling import AsIfOn
 from ipijax.search.schemes import SCHEMES, Scheme, scheme_of
 from ipijax.search.standings import Standings, admissible, error
 from ipijax.search.survey import Survey
-from ipijax.tracing.arrays import chunked_map
-from ipijax.tracing.compiler import compiled
 from ipijax.tracing.types import (
-    Array,
     Policy,
     States,
 )
@@ -41,32 +37,6 @@ _WORTH = 3e-3
 def on_host(found: Attempt) -> Attempt:
     """The attempt with its evidence fetched, for the search to read."""
     return found._replace(verdict=jax.device_get(found.verdict), paths=jax.device_get(found.paths))
-
-
-@compiled
-def _actions(policy: Policy, states: States) -> Array:
-    return chunked_map(policy, states)
-
-
-@dataclasses.dataclass
-class _AsIfOn(BySimulation):
-    """Judges a coarse table of actions as the same function on a finer grid.
-
-    That grid comes next, and so finds the closed loop compiled, which is a fifth of a first call.
-    """
-
-    grid: Grid
-
-    def __call__(self, task: Task, found: Attempt) -> Attempt:
-        def finer(part: PyTree) -> PyTree:
-            if not isinstance(part, Tabled):
-                return part
-            basis = found.method.basis.subdivided(self.grid)
-            table = basis.project(lambda states: _actions(part, states), basis.knots[0])
-            return Tabled(basis, table, part.limits)
-
-        policy = jax.tree.map(finer, found.policy, is_leaf=lambda part: isinstance(part, Tabled))
-        return super().__call__(task, found._replace(policy=policy))
 
 
 @dataclasses.dataclass
@@ -134,7 +104,7 @@ class Candidates:
         if self.scout is None:
             plant = self.task.plant
             alike = automatic and plant.states.size in Grid.sizes and not is_thin(plant)
-            task = self.task._replace(judge=_AsIfOn(grid)) if alike else self.task
+            task = self.task._replace(judge=AsIfOn(grid)) if alike else self.task
             coarse = dataclasses.replace(self, task=task)._next_grid(
                 scouting_grid(grid, plant.states.size)
             )

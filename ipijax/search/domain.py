@@ -1,10 +1,9 @@
 """Widening the domain for paths that leave the box, and carrying an answer over to it."""
 
-from typing import Any
-
 import jax
 import numpy as np
 
+from ipijax.critics import Basis
 from ipijax.interfaces.method import Method
 from ipijax.interfaces.plan import Weights
 from ipijax.problem.box import Box
@@ -14,6 +13,7 @@ from ipijax.tracing.arrays import Points, chunked_map
 from ipijax.tracing.compiler import compiled
 from ipijax.tracing.types import (
     Array,
+    Parameters,
 )
 
 _MARGIN = 0.1
@@ -84,8 +84,8 @@ def resuming(method: Method, attempt: Attempt) -> Method:
 
 
 @compiled
-def _project(new: Any, old: Any, weights: Weights, states: Array) -> Weights:
-    def carried(matrix: Any) -> Any:
+def _project(new: Basis, old: Basis, weights: Weights, states: Array) -> Weights:
+    def carried(matrix: Parameters) -> Parameters:
         if matrix is None:
             return None
         return new.project(

@@ -1,7 +1,5 @@
 """Where a grid's nodes go: over all that paths may reach, and closest where accuracy pays."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -71,7 +69,7 @@ def _defined_shares(plant: Plant, barrier: Barrier, action: Action, sides: Array
             return finite
         return finite & jnp.all(plant.constraints(x) > -_MARGIN * barrier.sizes)
 
-    def reach(axis: Any, end: Array, side: Array) -> Array:
+    def reach(axis: Array, end: Array, side: Array) -> Array:
         each = jax.vmap(lambda s: jax.vmap(lambda x: defined(axis, end, side, s, x))(states).any())
         return jnp.max(_REACHES * jnp.cumprod(each(_REACHES) | (_REACHES == 0)))
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from ipijax.critics.boundary import Boundary
 from ipijax.interfaces.method import Method
 from ipijax.problem.modes import Modes, may_reduce, slow_modes
 from ipijax.problem.plant import Plant
+from ipijax.problem.regulator import Regulator
 from ipijax.search.survey import Survey, rates
 from ipijax.tracing.arrays import scatter
 from ipijax.tracing.checks import constant, is_traced
@@ -126,7 +127,7 @@ def for_optimised_windows(plant: Plant, method: Method, scales: Survey) -> Metho
 
 
 @compiled_with(light=True)
-def _linearised(plant: Plant, regulator: Any) -> _Linearised:
+def _linearised(plant: Plant, regulator: Regulator) -> _Linearised:
     goal = regulator.state, regulator.action
     drift, coupling = jax.jacfwd(lambda x, u: plant.dynamics(x, u), (0, 1))(*goal)
     states = jax.vmap(plant.states.at)(scatter(256, plant.states.size))

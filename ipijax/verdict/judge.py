@@ -18,6 +18,7 @@ from ipijax.tracing.compiler import compiled_with, total
 from ipijax.tracing.ranges import in_words
 from ipijax.tracing.types import (
     Array,
+    Flag,
     Policy,
     Scalar,
     State,
@@ -177,7 +178,7 @@ def _bare(bench: Bench) -> Bench:
 
 
 @compiled_with(light=True)
-def _claims(plant: Plant, value: Any, policy: Any, starts: Array) -> _Claims:
+def _claims(plant: Plant, value: Value, policy: Policy, starts: Array) -> _Claims:
     def claim(x: State) -> _Claims:
         (predicted, costate), u = jax.value_and_grad(value)(x), policy(x)
         reward, change = plant.reward(x, u), total(costate * plant.dynamics(x, u))
@@ -198,7 +199,7 @@ def _weigh(
     paths: Paths,
     fault: Array,
     tolerance: Scalar,
-    fitted: Any,
+    fitted: Flag,
 ) -> Simulated:
     box, inner = bench.plant.states, slice(bench.count)
     kept, finite, ending = paths.kept, paths.outcomes == Outcome.FINITE, bench.plant.ending

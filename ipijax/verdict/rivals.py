@@ -5,7 +5,7 @@ from all starts. The trajectory optimiser runs from a sample of them, from where
 and from near there; after its plan ends, the policy or LQR takes over.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,7 @@ from ipijax.tracing.checks import is_traced
 from ipijax.tracing.compiler import compiled_with
 from ipijax.tracing.types import (
     Array,
+    Count,
     Scalar,
     State,
     States,
@@ -194,7 +195,7 @@ def _guesses(
     own = jnp.clip(own, longest / _LONGEST, longest)
     horizons = jnp.concatenate([own, jnp.sqrt(own * longest), longest * (1 + draws[:, 0]) / 2])
 
-    def guess(kind: Any, draw: Array, x: State, horizon: Scalar) -> Trajectory:
+    def guess(kind: Count, draw: Array, x: State, horizon: Scalar) -> Trajectory:
         def act(time: Array, x: State) -> Array:
             share, x = time / horizon, bench.modes.lift(x)
             sides = jnp.sign(jnp.sin(2 * np.pi * draw[3:] + 60 * draw[2] ** 2 * share))

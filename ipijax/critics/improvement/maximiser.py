@@ -106,7 +106,7 @@ class Maximiser(eqx.Module):
         """Projected Newton ascent from the best start."""
         low, high = self.limits.low, self.limits.high
 
-        def ascend(_: Any, u: Action) -> Array:
+        def ascend(_: int, u: Action) -> Array:
             step = self._direction(objective, u)
             gap = jnp.where(step > 0, high - u, u - low)
             # Stopping at the first limit in the way always gains, even where projection loses.
@@ -115,7 +115,7 @@ class Maximiser(eqx.Module):
             trials = jax.vmap(lambda length: self._feasible(u + length * step))(lengths)
             return jax.lax.stop_gradient(_best(objective, trials))
 
-        def polish(_: Any, u: Action) -> Array:
+        def polish(_: int, u: Action) -> Array:
             # Comparing values finds the summit to half the digits. Two plain Newton steps give
             # the rest, and by the implicit function theorem its first three derivatives.
             step = self._direction(objective, u)

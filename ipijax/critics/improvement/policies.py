@@ -1,7 +1,5 @@
 """The policies that improvement gives. Each is a pytree, called on one state."""
 
-from typing import Any
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -18,6 +16,7 @@ from ipijax.tracing.types import (
     Array,
     Flag,
     Parameters,
+    Policy,
     State,
 )
 
@@ -102,8 +101,8 @@ class Either(eqx.Module):
     """One of two policies, chosen by a flag, so that one compiled round serves both."""
 
     use_first: Array
-    first: Any
-    second: Any
+    first: Policy
+    second: Policy
 
     def __call__(self, x: State) -> Array:
         return _either(self, x)

@@ -1,7 +1,7 @@
 """A fitted policy, completed by the Riccati gain where a fit is least to be trusted."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Self
 
 import equinox as eqx
 import jax
@@ -17,6 +17,7 @@ from ipijax.tracing.compiler import compiled_with
 from ipijax.tracing.types import (
     Array,
     Policy,
+    Scalar,
     State,
 )
 
@@ -41,7 +42,7 @@ class Regulated(eqx.Module):
 
     fitted: Policy
     regulator: Regulator
-    radius: Any
+    radius: Scalar
     region: Box
     held: Policy | None = None
 
@@ -73,7 +74,9 @@ def unregulated(policy: Policy, regulator: Regulator) -> Regulated:
     )
 
 
-def regulated(fitted: Policy, regulator: Regulator, region: Box, radius: Any = None) -> Regulated:
+def regulated(
+    fitted: Policy, regulator: Regulator, region: Box, radius: Scalar | None = None
+) -> Regulated:
     """The policy handed over to the regulator at this radius, or where the two agree best.
 
     Beyond the region it goes on with the Riccati gain, or if there is none with its own.
