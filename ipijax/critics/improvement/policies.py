@@ -1,5 +1,7 @@
 """The policies that improvement gives. Each is a pytree, called on one state."""
 
+from typing import Any
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
