@@ -6,9 +6,9 @@ import numpy as np
 
 from ipijax.interfaces.plan import Horizon
 from ipijax.problem.plant import Plant
-from ipijax.search.attempt import Attempt, Task, judged
+from ipijax.search.attempt import Attempt, Task, bench_of, judged, with_edge_searched
 from ipijax.search.progress import Progress
-from ipijax.search.standings import error, misfit
+from ipijax.search.standings import admissible, error, misfit
 from ipijax.tracing.types import (
     Scalar,
 )
@@ -23,6 +23,8 @@ _MOST_STEPS = 2**14
 _FINER = 100
 # A path within this many half-widths of its end has no more edges to meet.
 _ARRIVED = 0.02
+# `feasible` must accept this share of the kept starts. The rest may lie within its spare margin.
+_COVERED, _WATCH_RATES = 0.98, (1, 8)
 
 
 def looking_ahead(task: Task, best: Attempt, progress: Progress) -> Attempt:
@@ -47,12 +49,25 @@ def looking_ahead(task: Task, best: Attempt, progress: Progress) -> Attempt:
     return ahead._replace(verdict=dataclasses.replace(best.verdict, **verdict))
 
 
-def watched(plant: Plant, found: Attempt) -> Attempt:
-    """The attempt with a horizon for `feasible`, whose steps move less than a back-off."""
-    plan = found.method.plan
+def watched(task: Task, found: Attempt) -> Attempt:
+    """The attempt with a `feasible` that has been searched for violations.
+
+    Its steps first move less than a back-off. They are shortened while it refuses starts from
+    which the verdict's paths keep the constraints, unless the policy is a network, and so dear.
+    """
+    plant, plan = task.plant, found.method.plan
     duration = np.max(found.paths.arrival_times(plant.states, plan.units.time, _ARRIVED))
-    horizon = _horizon(found, plant, duration, 0.4 / (plan.barrier.depth * plan.barrier.share))
-    return found._replace(method=found.method.with_plan(watch=horizon))
+    rate, kept = 0.4 / (plan.barrier.depth * plan.barrier.share), found.paths.kept
+    enough = _COVERED * bench_of(plant, found.method).mean(1.0 * kept)
+    for finer in _WATCH_RATES:
+        horizon = _horizon(found, plant, duration, finer * rate)
+        searched = with_edge_searched(
+            task, found._replace(method=found.method.with_plan(watch=horizon))
+        )
+        last = horizon.steps == _MOST_STEPS or not found.method.basis.linear
+        if last or searched.verdict.feasible >= enough or not admissible(found):
+            break
+    return searched
 
 
 def _horizon(

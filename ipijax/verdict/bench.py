@@ -33,6 +33,9 @@ ROUGH = 1e-5
 _STARTS, _FEW_STARTS, _MOST_CORNERS, _LARGE = 256, 64, 16, 32
 # The implicit solver is of third order, and more digits than this would take it too many steps.
 _FINEST_IF_STIFF = 1e-7
+# A step over a ripple in a table of actions can err by a hundred times its own estimate. So steps
+# are held to this share of a back-off, or paths would seem to break constraints that they keep.
+_OF_A_BACK_OFF = 4e-4
 # Paths count as going somewhere while the discount leaves this much weight on them.
 _RELEVANT = 0.02
 # In time scales. A shorter hold is as good as none, and is lengthened to this to bound the work.
@@ -113,6 +116,10 @@ class Bench(eqx.Module):
         starts = self.starts() if starts is None else starts
         least = np.zeros(()) if least_scale is None else least_scale
         precision = Precision(self.units.time, np.array(accuracy), least)
+        if self.plant.constraints is not None:
+            needed = _OF_A_BACK_OFF * self.barrier.depth * self.barrier.share
+            needed = jnp.clip(needed, min(_FINEST_IF_STIFF, accuracy), accuracy)
+            precision = precision._replace(accuracy=needed)
         if self.plant.sampling is not None:
             hold = self.plant.held(_SHORTEST_HOLD * self.units.time)
             patience = jnp.clip(self.slow_time / hold / _USUAL_STEPS, 1, _USUAL_STEPS).astype(int)
