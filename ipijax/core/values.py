@@ -24,7 +24,7 @@ from ipijax.tracing.types import (
 
 # A state this many half-widths beyond a region counts as on its face.
 _ON_THE_FACE = 1e-3
-# A run is over if its last step, repeated as often again, would add less than this share.
+# A run is over if its last step, repeated as often again, would add less than this share of ∫|R|.
 _OVER = 0.03
 
 
@@ -32,6 +32,7 @@ class _Run(NamedTuple):
     x: State
     weight: Scalar
     earned: Scalar
+    absolute: Scalar
     last: Scalar
     broken: Flag
 
@@ -90,16 +91,18 @@ class LookingAhead(eqx.Module):
             end, earned, keep = held_step(plant, now.x, u, h, self.stiff)
             broken = plant.constraints is not None and plant.constraints(end).min() < 0
             earned *= now.weight
-            moved = _Run(end, now.weight * keep, now.earned + earned, earned, now.broken | broken)
+            sums = now.earned + earned, now.absolute + jnp.abs(earned)
+            moved = _Run(end, now.weight * keep, *sums, earned, now.broken | broken)
             # Where a step meets NaN, the critic takes over.
             going = jnp.isfinite(earned + jnp.sum(end))
             return jax.tree.map(lambda a, b: jnp.where(going, a, b), moved, now), None
 
-        start = _Run(x, jnp.ones(()), jnp.zeros(()), jnp.zeros(()), jnp.array(False))
+        none = jnp.zeros(())
+        start = _Run(x, jnp.ones(()), none, none, none, jnp.array(False))
         run = jax.lax.scan(advance, start, length=steps)[0]
         fitted = run.earned + jnp.where(run.weight > 0, run.weight * self.critic(run.x), 0)
         if plant.constraints is None:
             return fitted
         # Beyond a constraint the critic holds the barrier's cost, so the run must speak for itself.
-        over = (run.weight == 0) | (jnp.abs(steps * run.last) <= _OVER * jnp.abs(run.earned))
+        over = (run.weight == 0) | (jnp.abs(steps * run.last) <= _OVER * run.absolute)
         return jnp.where(run.broken, jnp.where(over, run.earned, jnp.nan), fitted)

@@ -18,6 +18,7 @@ from ipijax.search.attempt import (
     baselines,
     contested,
     judged,
+    with_edge_searched,
 )
 from ipijax.search.candidates import Candidates, on_host
 from ipijax.search.horizons import looking_ahead, watched
@@ -190,7 +191,7 @@ class Search:
         borrowed = best.method.plan.stand_in is not None  # The critic is another policy's.
         if admissible(best) and (rough or constrained or ends or borrowed):
             best = looking_ahead(task, best, self._progress)
-        return watched(task, best) if constrained else best
+        return with_edge_searched(task, watched(task.plant, best)) if constrained else best
 
     def _no_worse_than_baselines(self, best: Attempt) -> Attempt:
         """Clipped LQR or the initial policy in the attempt's place, if it earns more."""

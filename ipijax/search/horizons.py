@@ -6,9 +6,9 @@ import numpy as np
 
 from ipijax.interfaces.plan import Horizon
 from ipijax.problem.plant import Plant
-from ipijax.search.attempt import Attempt, Task, bench_of, judged, with_edge_searched
+from ipijax.search.attempt import Attempt, Task, judged
 from ipijax.search.progress import Progress
-from ipijax.search.standings import admissible, error, misfit
+from ipijax.search.standings import error, misfit
 from ipijax.tracing.types import (
     Scalar,
 )
@@ -23,8 +23,9 @@ _MOST_STEPS = 2**14
 _FINER = 100
 # A path within this many half-widths of its end has no more edges to meet.
 _ARRIVED = 0.02
-# `feasible` must accept this share of the kept starts. The rest may lie within its spare margin.
-_COVERED, _WATCH_RATES = 0.98, (1, 8)
+# The back-offs that a step of `feasible` moves at full speed, before it is cut short near an edge.
+# A table's action swings from limit to limit within a back-off, and a network's does not.
+_TABLE_STRIDE, _NETWORK_STRIDE = 0.3, 2.5
 
 
 def looking_ahead(task: Task, best: Attempt, progress: Progress) -> Attempt:
@@ -49,25 +50,15 @@ def looking_ahead(task: Task, best: Attempt, progress: Progress) -> Attempt:
     return ahead._replace(verdict=dataclasses.replace(best.verdict, **verdict))
 
 
-def watched(task: Task, found: Attempt) -> Attempt:
-    """The attempt with a `feasible` that has been searched for violations.
-
-    Its steps first move less than a back-off. They are shortened while it refuses starts from
-    which the verdict's paths keep the constraints, unless the policy is a network, and so dear.
-    """
-    plant, plan = task.plant, found.method.plan
+def watched(plant: Plant, found: Attempt) -> Attempt:
+    """The attempt with a horizon for `feasible`, whose steps move less than a back-off."""
+    plan = found.method.plan
     duration = np.max(found.paths.arrival_times(plant.states, plan.units.time, _ARRIVED))
-    rate, kept = 0.4 / (plan.barrier.depth * plan.barrier.share), found.paths.kept
-    enough = _COVERED * bench_of(plant, found.method).mean(1.0 * kept)
-    for finer in _WATCH_RATES:
-        horizon = _horizon(found, plant, duration, finer * rate)
-        searched = with_edge_searched(
-            task, found._replace(method=found.method.with_plan(watch=horizon))
-        )
-        last = horizon.steps == _MOST_STEPS or not found.method.basis.linear
-        if last or searched.verdict.feasible >= enough or not admissible(found):
-            break
-    return searched
+    stride = _TABLE_STRIDE if found.method.basis.linear else _NETWORK_STRIDE
+    horizon = _horizon(
+        found, plant, duration, 1 / (stride * plan.barrier.depth * plan.barrier.share)
+    )
+    return found._replace(method=found.method.with_plan(watch=horizon))
 
 
 def _horizon(
