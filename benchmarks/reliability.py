@@ -91,7 +91,9 @@ def _in_turn(trial: Callable[[int], Any], seeds: list[int]) -> list[Any]:
     return [trial(seed) for seed in seeds]
 
 
-def run_draws(trial: Callable[[int], Any], description: str, draws: int) -> list[Any]:
+def run_draws(
+    trial: Callable[[int], Any], description: str, draws: int, families: int = len(FAMILIES)
+) -> list[Any]:
     """The trials that the command line asks for. A family shares one process, and its programs."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--first", type=int, default=1000, help="the first seed")
@@ -99,7 +101,7 @@ def run_draws(trial: Callable[[int], Any], description: str, draws: int) -> list
     parser.add_argument("--jobs", type=int, default=1, help="families to run at once")
     options = parser.parse_args()
     seeds = list(range(options.first, options.first + options.draws))
-    by_family = [seeds[k :: len(FAMILIES)] for k in range(min(len(FAMILIES), len(seeds)))]
+    by_family = [seeds[k::families] for k in range(min(families, len(seeds)))]
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(options.jobs, context, max_tasks_per_child=1) as pool:
         parts = pool.map(functools.partial(_in_turn, trial), by_family)

@@ -3,6 +3,7 @@
 from ipijax import paper, plot, systems
 from ipijax.api.baselines import LQR, lqr, regret
 from ipijax.api.compare import compare
+from ipijax.api.identify import identify
 from ipijax.api.rollout import Rollout, rollout
 from ipijax.api.sensitivity import sensitivity
 from ipijax.api.sensitivity_table import Sensitivity
@@ -28,6 +29,7 @@ from ipijax.flow.behaviour import Held, Probing
 from ipijax.flow.window import Window
 from ipijax.interfaces.method import OffPolicy
 from ipijax.methods import IAPI, ICPI, IEPI, IPI, IQPI, Method
+from ipijax.models.model import Model
 from ipijax.problem.box import Box
 from ipijax.problem.episode import Episode
 from ipijax.problem.penalties import QuadraticPenalty, SaturatingPenalty
@@ -59,6 +61,7 @@ __all__ = [
     "Grid",
     "Held",
     "Method",
+    "Model",
     "Network",
     "OffPolicy",
     "Polynomials",
@@ -78,6 +81,7 @@ __all__ = [
     "compare",
     "evaluate",
     "export_policy",
+    "identify",
     "load",
     "lqr",
     "lqr_problem",

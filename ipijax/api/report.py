@@ -8,7 +8,12 @@ from ipijax.verdict.result import Code, Result, Verdict
 
 
 def report(
-    kind: str, method: Method, verdict: Verdict, tolerance: Scalar, iterations: Count | None
+    kind: str,
+    method: Method,
+    verdict: Verdict,
+    tolerance: Scalar,
+    iterations: Count | None,
+    notes: list[tuple[str, str]],
 ) -> str:
     """A few lines: the outcome, the evidence, and the choices made."""
     limit = f"tolerance {float(tolerance):g}" if tolerance < np.inf else "no tolerance"
@@ -20,6 +25,7 @@ def report(
         used += f"; the value looks ahead for {float(method.plan.horizon.duration):.3g}"
     lines = [
         ("error", f"{float(verdict.error):.2g} of the value's range, rms over the box ({limit})"),
+        *notes,
         *verdict.lines(method.plan.domain),
         ("method", used),
         *[("search", "ended by the time limit")] * method.plan.cut_short,

@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 from ipijax import logs
 from ipijax.interfaces.method import Method
 from ipijax.methods import IPI
-from ipijax.problem.episode import Logs
+from ipijax.problem.episode import Episode
 from ipijax.problem.plant import Plant
 from ipijax.problem.problem import Problem
 from ipijax.problem.tracing import trace_problem
@@ -21,7 +21,11 @@ TOLERANCE = 0.01
 
 
 def prepare(
-    problem: Problem, method: Method | None, data: Logs | None, mesh: Mesh | None, plain: bool
+    problem: Problem,
+    method: Method | None,
+    data: list[Episode] | None,
+    mesh: Mesh | None,
+    plain: bool,
 ) -> tuple[Plant, Method]:
     """The traced problem and its method. ``plain`` says that a number of rounds was asked for."""
     plant = trace_problem(problem if data is None else logs.sized(problem, data))
@@ -46,6 +50,8 @@ def prepare(
         raise ValueError(
             f"{max(unfit, key=unfit.__getitem__)} cannot serve a problem with "
             f"{' and '.join(plant.extensions)}. Solve it from a model, with the default method."
+            + " identify(problem, data).stated_in(problem) gives it one."
+            * (data is not None)
         )
     plan = method.plan
     shape = plant.states.periodic, plant.actions.size, plant.extensions
@@ -68,7 +74,7 @@ def prepare(
     return plant, dataclasses.replace(method, mesh=mesh).bind(plant)
 
 
-def tolerance_of(given: float | None, unlimited: bool, data: Logs | None) -> Scalar:
+def tolerance_of(given: float | None, unlimited: bool, data: list[Episode] | None) -> Scalar:
     """The tolerance that was given, or else the default."""
     if given is None:
         default = TOLERANCE if data is None else logs.DEFAULT_TOLERANCE

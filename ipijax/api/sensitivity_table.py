@@ -1,6 +1,5 @@
 """How a value changes with each number in a problem's ``args``."""
 
-import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -10,15 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from jaxtyping import PyTree
 
 from ipijax.api.figures import subplots
 from ipijax.core.slopes import Loop
 from ipijax.core.values import is_beyond
 from ipijax.problem.box import Box
 from ipijax.problem.plant import Plant
-from ipijax.problem.problem import Problem, numbers_as_arrays
-from ipijax.problem.tracing import trace_problem
+from ipijax.problem.problem import Problem, labels_of, numbers_as_arrays, real_arrays
+from ipijax.problem.tracing import with_real_args
 from ipijax.tracing.arrays import scatter
 from ipijax.tracing.checks import as_floats, constant
 from ipijax.tracing.compiler import compiled
@@ -82,28 +80,15 @@ class Study(eqx.Module):
 
     @staticmethod
     def of(problem: Problem, loop: Loop, region: Box | None, error: Array) -> "Study":
-        """A mass written as 1 is as much a parameter as one written as 1.0, if it works as one."""
-        args = numbers_as_arrays(problem.args)
-        if any(map(_is_integer, jax.tree.leaves(args))):
-            reals = jax.tree.map(lambda a: a.astype(float) if _is_integer(a) else a, args)
-            with contextlib.suppress(TypeError, ValueError):
-                plant = trace_problem(dataclasses.replace(problem, args=reals))
-                plant = dataclasses.replace(plant, sampling=loop.plant.sampling)
-                args, loop = reals, dataclasses.replace(loop, plant=plant)
-        shapes = tuple(
-            (jax.tree_util.keystr(path, simple=True, separator=".") or "args", leaf.shape)
-            for path, leaf in jax.tree.leaves_with_path(eqx.filter(args, eqx.is_inexact_array))
-        )
-        return constant(Study(loop, region, error, shapes))
+        problem, plant = with_real_args(problem, loop.plant)
+        arrays = real_arrays(numbers_as_arrays(problem.args))
+        shapes = tuple((name, array.shape) for name, array in arrays.items())
+        return constant(Study(dataclasses.replace(loop, plant=plant), region, error, shapes))
 
     @property
     def labels(self) -> list[str]:
         """A name for each number in ``args``."""
-        return [
-            name + (str(list(index)) if index else "")
-            for name, shape in self.shapes
-            for index in np.ndindex(shape)
-        ]
+        return labels_of(self.shapes)
 
     @property
     def feeds(self) -> np.ndarray:
@@ -146,10 +131,6 @@ class Study(eqx.Module):
             "elasticity_error": np.abs(errors * relative) + np.abs(slopes * relative) * doubt,
         }
         return Sensitivity(float(value), pd.DataFrame(columns, index=self.labels))
-
-
-def _is_integer(leaf: PyTree) -> bool:
-    return eqx.is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.integer)
 
 
 @compiled

@@ -18,6 +18,9 @@ from ipijax.core.rounds import Round
 from ipijax.critics.improvement.policies import Either
 from ipijax.interfaces.method import Method
 from ipijax.interfaces.plan import Weights
+from ipijax.logs.verdict import LogVerdict
+from ipijax.models.model import Model
+from ipijax.models.verdict import EnsembleVerdict
 from ipijax.problem.box import Box
 from ipijax.problem.plant import Plant
 from ipijax.search.attempt import bench_of
@@ -160,7 +163,10 @@ class Answer(eqx.Module):
 
     def _studied(self, name: str) -> Study:
         if self.study is None:
-            raise ValueError(f"{name} needs a model, and this answer came from logs.")
+            raise ValueError(
+                f"{name} needs a model with no delay or lag, and this answer from logs has none. "
+                "Solve identify(problem, data).stated_in(problem) to study the model's own loop."
+            )
         if is_traced(self) or np.ndim(self.success):
             raise ValueError(
                 f"{name} needs one concrete answer. Take one out of a sweep by its index, and for "
@@ -179,7 +185,11 @@ class Answer(eqx.Module):
         if is_traced(self.verdict) or np.ndim(self.verdict.code):
             return f"{type(self).__name__}(result={self.result}, error={self.error})"
         rounds = getattr(self, "iterations", None)
-        return report(type(self).__name__, self.method, self.verdict, self.tolerance, rounds)
+        name = type(self).__name__
+        return report(name, self.method, self.verdict, self.tolerance, rounds, self._notes())
+
+    def _notes(self) -> list[tuple[str, str]]:
+        return []
 
 
 class _Gain(eqx.Module):
@@ -198,12 +208,28 @@ class Solution(Answer):
         iterations: The rounds of the iteration that gave the answer.
         history: Those rounds.
         settled: Whether the policy's derivatives in the problem's parameters can be had.
+        model: The `Model` of the logs, if one was fitted on the way.
     """
 
     policy: StateFunction
     iterations: Array
     history: History
     settled: Array
+    model: Model | None = None
+
+    @property
+    def route(self) -> str | None:
+        """For an answer from logs, "model-based" or "model-free"."""
+        if isinstance(self.verdict, EnsembleVerdict):
+            return "model-based"
+        return "model-free" if isinstance(self.verdict, LogVerdict) else None
+
+    def _notes(self) -> list[tuple[str, str]]:
+        if self.model is None:
+            return [("route", "model-free")] * (self.route is not None)
+        how = "from" if self.route == "model-based" else "in preference to"
+        lines = [line for line in self.model.lines() if line[0] != "excitation" or how == "from"]
+        return [("route", f"{self.route}, {how} the {self.model.kind} model of the logs"), *lines]
 
     def gain(self, x: Numbers, t: Numbers | None = None, **parameters: Numbers) -> Array:
         """The local feedback gain −∂u/∂x, of shape (m, n) after any batch axes of the state."""
@@ -229,7 +255,8 @@ class Solution(Answer):
     def regret(self) -> Array:
         """What rivals gain over the policy, as a share of the mean cost above the best.
 
-        It is NaN for a recipe and for an answer from logs, where no rival is run.
+        From logs it is measured on their model. It is NaN for a recipe and for a model-free
+        answer, where no rival is run.
         """
         return self.verdict.regret
 

@@ -1,7 +1,7 @@
 """The entry points: `solve` and `evaluate`."""
 
 import dataclasses
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
@@ -11,13 +11,14 @@ from jax.sharding import Mesh
 
 from ipijax import logs
 from ipijax.api.requests import TOLERANCE, prepare, tolerance_of
+from ipijax.api.routes import ENOUGH, by_the_better_route
 from ipijax.api.sensitivity_table import Study
 from ipijax.api.solution import Answer, Evaluation, History, Solution, of_state
 from ipijax.core.derivatives import differentiable_if
 from ipijax.core.rounds import first_continuation
 from ipijax.methods import Method
 from ipijax.methods.action_dependent import OverActions
-from ipijax.problem.episode import Logs
+from ipijax.problem.episode import Episode, Logs, as_episodes
 from ipijax.problem.plant import Plant
 from ipijax.problem.problem import Problem
 from ipijax.problem.regulator import find_regulator
@@ -77,7 +78,8 @@ def solve(
             ``grad`` or ``vmap``, pass ``solution.method`` from an ordinary call.
         initial_policy: ``initial_policy(x)``; by default LQR, or with ``iterations``, a recipe or
             logs the feasible action nearest zero. Only ``iterations`` needs it to be admissible.
-        data: A list of `Episode` to learn from in place of a model.
+        data: A list of `Episode` to learn from. With no method, the answer is the better of one
+            from a model fitted to them and a model-free one. A named method is model-free.
         iterations: Make exactly this many rounds from the initial policy.
         tolerance: The greatest ``error`` that counts as a success. By default 0.01; a recipe
             (``iterations`` or `ipijax.paper.method`) has none. Above 0.03 it also allows that
@@ -90,28 +92,66 @@ def solve(
     """
     rounds = None if iterations is None else as_count(iterations, "iterations")
     require_positive(budget, "budget")
-    plant, method = prepare(problem, method, data, mesh, rounds is not None)
     require_positive(time_limit, "time_limit")
+    episodes = None if data is None else as_episodes(data)
+    identified = isinstance(method, Method) and method.plan and method.plan.identified
+    routed = episodes is not None and rounds is None and (method is None or identified)
+    given = None if routed else method
+    prepared = prepare(problem, given, episodes, mesh, rounds is not None)
+    with Progress("solve" if routed else prepared[1].name, rounds, time_limit) as progress:
+
+        def solved(stated: Problem, episodes: list[Episode] | None) -> Solution:
+            both = prepare(stated, None, episodes, mesh, False) if routed else prepared
+            asked = _Asked(initial_policy, rounds, tolerance, budget, ENOUGH * bool(routed))
+            return _solved(stated, *both, episodes, asked, progress)
+
+        if episodes is None or not routed:
+            return _checked(solved(problem, episodes), throw)
+        limit = tolerance_of(tolerance, False, episodes)
+        return _checked(by_the_better_route(problem, episodes, solved, limit, progress), throw)
+
+
+class _Asked(NamedTuple):
+    """As in `solve`, and for ``enough`` in `Task`."""
+
+    initial_policy: UserFunction | None
+    rounds: int | None
+    tolerance: float | None
+    budget: float
+    enough: float
+
+
+def _solved(
+    problem: Problem,
+    plant: Plant,
+    method: Method,
+    data: list[Episode] | None,
+    asked: _Asked,
+    progress: Progress,
+) -> Solution:
+    """The answer of one method, from the plant's model or else from the logs alone."""
+    initial_policy, rounds, tolerance, budget, enough = asked
     # A search starts from LQR; plain rounds start where the paper's do.
     searching = data is None and rounds is None and not method.recipe
     initial = None if searching and initial_policy is None else trace_policy(initial_policy, plant)
     limit = tolerance_of(tolerance, method.recipe or rounds is not None, data)
-    if time_limit is not None and is_transformed(constant((plant, method, initial, limit))):
+    if progress.limited and is_transformed(constant((plant, method, initial, limit))):
         raise ValueError("time_limit cannot be kept under jit or vmap. Leave it out there.")
-    with Progress(method.name, rounds, time_limit) as progress:
-        if data is None:
-            task = Task(plant, initial, limit, rounds, progress.round)
-            attempt = _answer(task, method, budget, progress)
-            if searching and not is_transformed((plant, attempt.policy)):
-                bench = bench_of(plant, attempt.method)
-                verdict = with_recovery(jax.device_get(attempt.verdict), bench, attempt.policy)
-                attempt = attempt._replace(verdict=verdict)
-        else:
-            assert initial is not None
-            attempt = logs.learn(
-                plant, method, initial, data, limit, budget, rounds, progress.round
-            )
-    return _checked(_solution(problem, plant, attempt, limit, rounds), throw)
+    if data is None:
+        attempt = _answer(
+            Task(plant, initial, limit, rounds, progress.round, enough=enough),
+            method,
+            budget,
+            progress,
+        )
+        if searching and not is_transformed((plant, attempt.policy)):
+            bench = bench_of(plant, attempt.method)
+            verdict = with_recovery(jax.device_get(attempt.verdict), bench, attempt.policy)
+            attempt = attempt._replace(verdict=verdict)
+    else:
+        assert initial is not None
+        attempt = logs.learn(plant, method, initial, data, limit, budget, rounds, progress.round)
+    return _solution(problem, plant, attempt, limit, rounds)
 
 
 def evaluate(
@@ -132,6 +172,7 @@ def evaluate(
     if policy is None:
         raise TypeError("evaluate needs a policy: a function from a state to an action.")
     require_positive(budget, "budget")
+    data = None if data is None else as_episodes(data)
     plant, method = prepare(problem, method, data, mesh, False)
     traced = trace_policy(policy, plant)
     limit = tolerance_of(tolerance, method.recipe, data)

@@ -60,6 +60,7 @@ class Plan(eqx.Module):
         extensions: Those of the problem that it was planned for.
         sampling: Its sample time, with the steps that one needs.
         stand_in: The name of the controller that earned more than the fit, and took its place.
+        identified: Whether it was planned for a model that was identified from logs.
         cut_short: Whether the time limit ended the search.
         handover: If set, the distance from the goal within which LQR acts, in half-widths.
         chosen: The names of the method's settings that the solver filled in.
@@ -88,6 +89,7 @@ class Plan(eqx.Module):
     extensions: tuple[str, ...] = eqx.field(static=True, default=())
     sampling: Sampling | None = None
     stand_in: str | None = eqx.field(static=True, default=None)
+    identified: bool = eqx.field(static=True, default=False)
     cut_short: bool = eqx.field(static=True, default=False)
     handover: Scalar | None = None
     chosen: tuple[str, ...] = eqx.field(static=True, default=())

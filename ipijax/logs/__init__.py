@@ -1,7 +1,7 @@
 """Learning from logs: steps, sliding windows, the one loop, and a verdict without a model."""
 
-from ipijax.logs.learn import default_method, learn, sized
+from ipijax.logs.learn import default_method, learn, refuse_transforms, sized
 
 DEFAULT_TOLERANCE = 0.15
 
-__all__ = ["DEFAULT_TOLERANCE", "default_method", "learn", "sized"]
+__all__ = ["DEFAULT_TOLERANCE", "default_method", "learn", "refuse_transforms", "sized"]

@@ -7,8 +7,9 @@ import numpy as np
 from scipy import linalg, spatial
 
 from ipijax.interfaces.method import Method
-from ipijax.logs.scales import thinned
-from ipijax.logs.sliding import Sliding
+from ipijax.logs.actions import logged_range
+from ipijax.logs.scales import embedded, powers, thinned
+from ipijax.logs.sliding import Sliding, slide
 from ipijax.logs.steps import Steps, wrapped
 from ipijax.problem.box import Box
 from ipijax.problem.plant import Plant
@@ -19,6 +20,11 @@ _ABOVE_NOISE = 20
 _ROUNDING = 1e-9
 _CELLS = 400
 _APART = 10
+_SATURATION_PASSES = 8
+# Long logs are sampled in so many stretches of so many steps.
+_MOST_STRETCHES, _STRETCH = 12, 4096
+# A window hides the excitation if it leaves less than this share free, and half of the most.
+_PLENTY = 0.2
 
 
 class Excitation(NamedTuple):
@@ -101,13 +107,49 @@ def _above_noise(
     return lambda count: bool(np.linalg.eigvalsh(excess[:count, :count])[0] > 0)
 
 
+def freedom(steps: Steps, box: Box, windows: np.ndarray) -> np.ndarray:
+    """For each window, the least share of any mix of the actions that is no feedback of the state.
+
+    The feedback may be nonlinear, and may saturate.
+    """
+    stretches = np.arange(len(steps.dt)) // _STRETCH
+    steps = steps.select(np.isin(stretches, thinned(stretches[-1] + 1, _MOST_STRETCHES)))
+    some = thinned(len(steps.dt), 5000)
+    z, u = embedded(steps.x[:, 0], box), logged_range(steps).normalise(steps.u[:, 0])
+    terms = np.hstack([z, powers(z)[:, : 1 + len(some) // 20]])
+    left = np.zeros(u.shape)
+    for k, action in enumerate(u.T):
+        asked = np.zeros(len(u))
+        for _ in range(_SATURATION_PASSES):
+            # An action at its limit says nothing against a feedback that asks for more.
+            used = some[((np.abs(action) < 1 - 1e-6) | (asked * action < 1))[some]]
+            asked = terms @ np.linalg.lstsq(terms[used], action[used])[0] if len(used) else asked
+        left[:, k] = action - asked.clip(-1, 1)
+
+    def share(window: float) -> float:
+        tapers = slide(steps, window).matrix()
+        free, whole = (tapers @ (steps.dt[:, None] * part) for part in (left, u - u.mean(0)))
+        least = 1e-12 * np.sum((tapers @ steps.dt) ** 2) * np.eye(u.shape[1])
+        return float(np.clip(linalg.eigvalsh(free.T @ free, whole.T @ whole + least)[0], 0, 1))
+
+    return np.array([share(window) for window in windows])
+
+
+def longest_excited(steps: Steps, box: Box, time_scale: float) -> float:
+    """The longest window that does not hide the excitation, as long ones do short pulses."""
+    windows = time_scale * 2.0 ** np.arange(-4, 4)
+    shares = freedom(steps, box, windows)
+    last = np.flatnonzero(shares >= min(_PLENTY, shares.max() / 2))[-1]
+    return np.inf if last == len(windows) - 1 else max(windows[last], 4 * np.median(steps.dt))
+
+
 def coverage(steps: Steps, box: Box, visits: int) -> float:
     """The share of the box that the logs pass near on so many separate occasions.
 
     On one or two axes, near is within a twentieth of the box's width.
     """
     index = thinned(len(steps.dt), 20_000)
-    z = (steps.x[index, 0] - box.centre) / box.radius
+    z = wrapped(steps.x[index, 0] - box.centre, box) / box.radius
     index, z = (part[(np.abs(z) < 2).all(axis=1)] for part in (index, z))
     if not len(z):
         return 0.0

@@ -10,14 +10,14 @@ import numpy as np
 
 from ipijax.core.values import Confined
 from ipijax.critics.improvement.continued import Continued, mean_gain
-from ipijax.logs.delay import find_delay
 from ipijax.logs.levels import is_quadratic, levels_for
 from ipijax.logs.planning import LoggedPlan, plan_of
 from ipijax.logs.search import LogSearch
 from ipijax.logs.sliding import padded_length
 from ipijax.logs.steps import Steps, near, read_steps
 from ipijax.logs.target import find_target
-from ipijax.logs.verdict import with_delay
+from ipijax.logs.timing import find_timing
+from ipijax.logs.verdict import with_timing
 from ipijax.methods import IAPI, ICPI, IEPI, Method
 from ipijax.problem.box import Box
 from ipijax.problem.episode import Episode, Logs
@@ -37,15 +37,14 @@ from ipijax.tracing.types import (
 from ipijax.verdict.result import MESSAGES, Code
 
 
-def sized(problem: Problem, data: Logs) -> Problem:
+def sized(problem: Problem, data: list[Episode]) -> Problem:
     """The problem with as many actions as the logs have, if nothing in it gives their number."""
-    first = next(iter(data), None) if isinstance(data, list | tuple) else data
-    if not isinstance(problem, Problem) or not isinstance(first, Episode):
+    if not isinstance(problem, Problem):
         return problem
     penalty = jax.tree.leaves(getattr(problem.reward, "penalty", None))
     if problem.dynamics is not None or problem.actions is not None or any(map(np.ndim, penalty)):
         return problem
-    return dataclasses.replace(problem, actions=Box(np.full(first.u.shape[1], -np.inf), np.inf))
+    return dataclasses.replace(problem, actions=Box(np.full(data[0].u.shape[1], -np.inf), np.inf))
 
 
 def default_method(plant: Plant) -> Method:
@@ -74,7 +73,8 @@ def learn(
         plant, policy, steps, close, find_target(plant, close), float(tolerance), report
     )
     attempt: Any = _fit(search, method, budget, rounds)
-    verdict = with_delay(attempt.verdict, find_delay(close, plant.states, search.scales))
+    timing = find_timing(close, plant.states, search.scales)
+    verdict = with_timing(attempt.verdict, timing, search.scales.times.min())
     return _confined(plant, attempt._replace(verdict=verdict))
 
 
@@ -101,12 +101,16 @@ def _fit(search: LogSearch, method: Method, budget: float, rounds: int | None) -
     return search.attempt(method, level._replace(rests=level.rests and rounds != 0), rounds)
 
 
-def _refuse(plant: Plant, method: Method, rest: Any) -> None:
-    if is_transformed((plant, method, rest)):
+def refuse_transforms(inputs: Any) -> None:
+    if is_transformed(inputs):
         raise ValueError(
             "Learning from logs needs concrete numbers, which jit, grad and vmap hide. Call it "
             "outside the transform; the policy and the value that it returns work under any."
         )
+
+
+def _refuse(plant: Plant, method: Method, rest: Any) -> None:
+    refuse_transforms((plant, method, rest))
     if method.on_policy:
         raise ValueError(
             f"{method.name} is on-policy: it needs fresh paths of each policy, which logged data "

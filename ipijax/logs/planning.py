@@ -95,8 +95,9 @@ def planned_for_logs(
     target: Target,
     trust: np.ndarray,
     balance: np.ndarray,
+    excited: float,
 ) -> Setup:
-    """The method with every setting chosen for these steps."""
+    """The method with every setting chosen for these steps, and windows within ``excited``."""
     box, m, local = plant.states, plant.actions.size, level.basis.local
     chosen = method.plan.chosen if method.plan else method.unset
     noise, times = scales
@@ -139,7 +140,7 @@ def planned_for_logs(
     groups = _groups(basis, degrees, fitted)
     unknowns = sum(len(outputs) * len(features) for outputs, features in groups)
     require_memory(8.0 * 30 * unknowns**2, len(steps.dt), unknowns)
-    longest = _longest_window(steps, unknowns)
+    longest = min(_longest_window(steps, unknowns), excited if method.model_free else np.inf)
     if method.window is None:
         length = min(_rounded(level.window_factor * _window(steps, box, basis, times)), longest)
         method = dataclasses.replace(method, window=np.array(length))

@@ -9,6 +9,7 @@ import numpy as np
 
 from ipijax.interfaces.method import Method
 from ipijax.logs.evidence import Probes, Residuals, evenness, measure
+from ipijax.logs.excitation import longest_excited
 from ipijax.logs.levels import Level, is_quadratic
 from ipijax.logs.planning import Setup, plan_of, planned_for_logs
 from ipijax.logs.scales import Scales
@@ -90,6 +91,10 @@ class LogSearch:
     def _all_scales(self) -> Scales:
         return self.scales if self.near is self.steps else Scales.of(self.steps, self.plant.states)
 
+    @functools.cached_property
+    def _excited(self) -> float:
+        return longest_excited(self.near, self.plant.states, self.scales.times.min())
+
     def best(self, method: Method, levels: list[Level], rounds: int | None) -> Attempt:
         """Try each level, and drop an assumption if the outcome speaks against it."""
         best = self._climb(method, levels, rounds)
@@ -108,7 +113,7 @@ class LogSearch:
 
         def plan(trust: np.ndarray, balance: np.ndarray) -> Setup:
             return planned_for_logs(
-                self.plant, method, steps, scales, level, self.target, trust, balance
+                self.plant, method, steps, scales, level, self.target, trust, balance, self._excited
             )
 
         setup = plan(same, same)

@@ -8,6 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from ipijax.fitters.instruments import Chunks, taper_at
+from ipijax.logs.scales import thinned
 from ipijax.logs.steps import Steps
 
 BLOCKS = 12
@@ -18,6 +19,8 @@ _WINDOWS_IN_CHUNK = 16
 _BATCH_ENTRIES = 2**19
 _SMALL_ROWS = 1024
 _SMALL_ENTRIES = 2**21
+# For a regression: rows in a window, windows end to end, and the most windows and rows in them all.
+_FEWEST_ROWS, _FEWEST_WINDOWS, _MOST_WINDOWS, _MOST_ENTRIES = 4, 100, 1500, 60_000
 
 
 class Sliding(NamedTuple):
@@ -103,6 +106,19 @@ def slide(steps: Steps, window: float) -> Sliding:
     start = opens[run] + place * ((durations - lengths) / np.maximum(counts - 1, 1))[run]
     height = np.sqrt(np.minimum(lengths / window, 1))
     return Sliding((edges[:-1] + edges[1:]) / 2, start, lengths[run], height[run])
+
+
+def sampled_tapers(steps: Steps, window: float) -> tuple[sparse.csr_array, np.ndarray]:
+    """Enough windows for a regression, and the steps that are their columns.
+
+    They are shorter than asked for if the logs are so short that there would be too few.
+    """
+    shortest = _FEWEST_ROWS * np.median(steps.dt)
+    tapers = slide(steps, max(min(window, steps.dt.sum() / _FEWEST_WINDOWS), shortest)).matrix()
+    most = np.clip(_MOST_ENTRIES * tapers.shape[0] // tapers.nnz, _FEWEST_WINDOWS, _MOST_WINDOWS)
+    tapers = tapers[thinned(tapers.shape[0], int(most))]
+    touched = np.unique(tapers.indices)
+    return tapers[:, touched], touched
 
 
 def bucket(count: int) -> int:

@@ -1,13 +1,12 @@
 """From episodes to the steps that may be integrated over."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage
 
 from ipijax.problem.box import Box
-from ipijax.problem.episode import Episode, Logs
+from ipijax.problem.episode import Episode, Logs, as_episodes
 
 _NEIGHBOURS = 21
 # A change this many times those around it is a reset, a glitch or a wrap, and not motion.
@@ -92,15 +91,8 @@ def near(steps: Steps, box: Box) -> Steps:
 
 
 def _episodes(data: Logs, n: int, m: int) -> list[Episode]:
-    episodes = [data] if isinstance(data, Episode) or not isinstance(data, Iterable) else list(data)
-    if not episodes:
-        raise ValueError("data is empty: it needs at least one Episode.")
+    episodes = as_episodes(data)
     for k, episode in enumerate(episodes):
-        if not isinstance(episode, Episode):
-            raise TypeError(
-                f"data must be an Episode or a list of them, but holds a {type(episode).__name__}. "
-                "Wrap arrays as Episode(t, x, u), and read files with read_log."
-            )
         for name, array, size in (("states", episode.x, n), ("actions", episode.u, m)):
             if array.shape[1] != size:
                 hint = " If it has more, say so with an actions Box." if name == "actions" else ""

@@ -30,6 +30,7 @@ class Target(NamedTuple):
         isolated: Whether no other point nearby is as good.
         concave: Whether the reward curves down, or not at all, in every direction there.
         peak: The reward there, or infinity if the boxes hold a greater one.
+        ridge: As columns, the directions of state and action in which it is level there.
     """
 
     goal: Goal
@@ -37,6 +38,7 @@ class Target(NamedTuple):
     isolated: bool
     concave: bool
     peak: float
+    ridge: np.ndarray
 
 
 def find_target(plant: Plant, steps: Steps) -> Target:
@@ -50,12 +52,12 @@ def find_target(plant: Plant, steps: Steps) -> Target:
     bends, directions = np.linalg.eigh(np.nan_to_num(curvature))
     flat = np.abs(bends) <= 1e-9 * np.abs(bends).max()
     concave = bool(goal.found and np.all((bends < 0) | flat) and peak >= best - 1e-9 * units.reward)
+    ridge = np.concatenate([box.radius, action_range.radius])[:, None] * directions[:, flat]
     if goal.found and flat.any() and plant.discount_rate == 0:
-        scale = np.concatenate([box.radius, action_range.radius])
         peak_point = np.concatenate([goal.state, goal.action])
-        point = _rest_point(steps, box, peak_point, scale[:, None] * directions[:, flat])
+        point = _rest_point(steps, box, peak_point, ridge)
         goal = Goal(point[:n], point[n:], goal.found)
-    return Target(goal, units, not flat.any(), concave, float(peak) if concave else np.inf)
+    return Target(goal, units, not flat.any(), concave, float(peak) if concave else np.inf, ridge)
 
 
 @compiled_with(light=True)

@@ -6,12 +6,12 @@ import equinox as eqx
 import numpy as np
 
 from ipijax.logs.actions import is_confined
-from ipijax.logs.delay import Delay
 from ipijax.logs.evidence import Probes, Residuals, deviation
 from ipijax.logs.excitation import coverage, reach
 from ipijax.logs.levels import is_quadratic
 from ipijax.logs.planning import Setup, plan_of
 from ipijax.logs.target import Target
+from ipijax.logs.timing import Timing, described
 from ipijax.problem.box import Box
 from ipijax.problem.plant import Plant
 from ipijax.tracing.arrays import numbers
@@ -54,6 +54,7 @@ class LogVerdict(Verdict):
         coverage: The share of the box that the logs pass near; for a local basis, three times.
         uncertainty: The policy's standard error over the box, as a share of its spread.
         delay: How much later than logged the actions act, if that is clear, and otherwise zero.
+        lag: Likewise the time constant of a sensor or an actuator.
     """
 
     misfit: Scalar
@@ -65,12 +66,12 @@ class LogVerdict(Verdict):
     coverage: Scalar
     uncertainty: Scalar
     delay: Scalar = eqx.field(default_factory=lambda: np.zeros(()))
+    lag: Scalar = eqx.field(default_factory=lambda: np.zeros(()))
 
     def lines(self, domain: Box) -> list[tuple[str, str]]:
         beyond = "none of it" if self.exact else f"{float(self.misfit):.2g}"
         region = f"{numbers(domain.low)} to {numbers(domain.high)}"
-        side = "later" if self.delay > 0 else "earlier"
-        timing = f"actions act {abs(float(self.delay)):.2g} {side} than logged, biasing the gain"
+        late = bool(self.delay or self.lag)
         return [
             (
                 "residual",
@@ -83,7 +84,7 @@ class LogVerdict(Verdict):
                 f"the logs visit {float(self.coverage):.0%} of the box; fitted on {region}",
             ),
             ("policy", f"uncertain by {float(self.uncertainty):.2g} of its spread (jackknife)"),
-            *([("delay", timing)] if self.delay else []),
+            *[("timing", f"{described(self.delay, self.lag)}, which biases the gain")] * late,
         ]
 
 
@@ -159,11 +160,13 @@ def judge(
     return LogVerdict(np.array(int(code)), *map(np.array, fields))
 
 
-def with_delay(verdict: LogVerdict, delay: Delay) -> LogVerdict:
-    """The verdict with the delay on record, and failed by it unless the data is too poor."""
+def with_timing(verdict: LogVerdict, timing: Timing, time_scale: float) -> LogVerdict:
+    """The verdict with a clear delay and lag on record, and failed by them unless the data is poor."""
+    delay, lag = timing.delay * timing.clear, timing.lag * timing.clear
     poor = int(verdict.code) in (Code.TOO_LITTLE_DATA, Code.UNEXCITED, Code.UNCOVERED)
-    code = Code.DELAYED if delay.share > _MOST_DELAY and not poor else verdict.code
-    return dataclasses.replace(verdict, code=np.array(int(code)), delay=np.array(delay.time))
+    late = abs(delay + lag) > _MOST_DELAY * time_scale and not poor
+    code = np.array(int(Code.DELAYED if late else verdict.code))
+    return dataclasses.replace(verdict, code=code, delay=np.array(delay), lag=np.array(lag))
 
 
 def _uncertainty(actions: np.ndarray, action_range: Box) -> float:

@@ -94,9 +94,11 @@ class Box(eqx.Module):
         """The nearest point of the box. Periodic axes stay as they are."""
         return jnp.where(np.array(self.periodic), x, clip(x, self.low, self.high))
 
-    def distance(self, x: State) -> Array:
-        """How many half-widths a point is from the centre, on the axis where that is most."""
-        return jnp.max(jnp.abs(self.offset(x, self.centre)) / self.radius)
+    def distance(self, x: State, origin: State | None = None) -> Array:
+        """Half-widths from the origin, or else the centre, on the axis where that is most."""
+        return jnp.max(
+            jnp.abs(self.offset(x, self.centre if origin is None else origin)) / self.radius
+        )
 
     def normalise(self, x: State) -> Array:
         """Coordinates in which the box is [-1, 1] on every axis."""

@@ -49,6 +49,20 @@ class Episode:
 Logs = Episode | Iterable[Episode]
 
 
+def as_episodes(data: Logs) -> list[Episode]:
+    """One episode or any iterable of them, as a list."""
+    episodes = list(data) if isinstance(data, Iterable) else [data]
+    if not episodes:
+        raise ValueError("data is empty: it needs at least one Episode.")
+    for episode in episodes:
+        if not isinstance(episode, Episode):
+            raise TypeError(
+                f"data must be an Episode or a list of them, but holds a {type(episode).__name__}. "
+                "Wrap arrays as Episode(t, x, u), and read files with read_log."
+            )
+    return episodes
+
+
 def first_step_back(t: Array) -> tuple[int, int] | None:
     """The first two rows between which time decreases, looking past missing times."""
     known = np.flatnonzero(~np.isnan(t))

@@ -10,6 +10,7 @@ from jax.flatten_util import ravel_pytree
 from ipijax.problem.box import Box
 from ipijax.problem.ending import Ending
 from ipijax.problem.penalties import Penalty
+from ipijax.problem.problem import with_numbers
 from ipijax.problem.sampling import Sampling
 from ipijax.tracing.arrays import clip
 from ipijax.tracing.expression import Expression, Formula
@@ -149,9 +150,7 @@ class Plant(eqx.Module):
 
     def with_numbers(self, change: Array) -> "Plant":
         """The plant with this added to them."""
-        reals, others = eqx.partition(self.reward.parameters, eqx.is_inexact_array)
-        numbers, unravel = ravel_pytree(reals)
-        parameters = eqx.combine(unravel((numbers + change).astype(numbers.dtype)), others)
+        parameters = with_numbers(self.reward.parameters, change)
 
         def is_term(part: object) -> bool:
             return isinstance(part, Expression)
@@ -159,7 +158,7 @@ class Plant(eqx.Module):
         def changed(part: object) -> object:
             return eqx.tree_at(lambda e: e.parameters, part, parameters) if is_term(part) else part
 
-        return jax.tree.map(changed, self, is_leaf=is_term) if len(numbers) else self
+        return jax.tree.map(changed, self, is_leaf=is_term) if len(change) else self
 
     def quick(self) -> "Plant":
         """The plant for work that evaluates it millions of times and needs only eleven digits."""

@@ -1,13 +1,14 @@
 """The optimal control problem."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 from jaxtyping import PyTree
 
 from ipijax.problem.box import Box
@@ -156,6 +157,28 @@ def _check_range(name: str, ends: Array, args: PyTree) -> None:
             f"args[{name!r}] is {value}, outside its range {ends}. It is the value that {name} has "
             "when left out, so move it into the range."
         )
+
+
+def real_arrays(args: PyTree) -> dict[str, Array]:
+    """The arrays of real numbers in ``args``, by name."""
+    reals = jax.tree.leaves_with_path(eqx.filter(args, eqx.is_inexact_array))
+    return {jax.tree_util.keystr(at, simple=True, separator=".") or "args": a for at, a in reals}
+
+
+def labels_of(shapes: Iterable[tuple[str, tuple[int, ...]]]) -> list[str]:
+    """A name for each number in arrays of these names and shapes."""
+    return [
+        name + (str(list(index)) if index else "")
+        for name, shape in shapes
+        for index in np.ndindex(shape)
+    ]
+
+
+def with_numbers(tree: PyTree, change: Array) -> PyTree:
+    """The tree with this added to its real numbers."""
+    reals, others = eqx.partition(tree, eqx.is_inexact_array)
+    numbers, unravel = ravel_pytree(reals)
+    return eqx.combine(unravel((numbers + change).astype(numbers.dtype)), others)
 
 
 def numbers_as_arrays(tree: PyTree) -> Any:

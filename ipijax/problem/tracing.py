@@ -1,10 +1,12 @@
 """From a user's problem and policy to their traced forms, with errors that name the cause."""
 
+import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
 from types import ModuleType
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -52,6 +54,21 @@ def trace_problem(problem: Problem) -> Plant:
     sampling = None if problem.sample_time is None else Sampling(underivable(problem.sample_time))
     linear &= ranges is not None
     return dataclasses.replace(plant, ranges=ranges, sampling=sampling, linear_if_fixed=linear)
+
+
+def with_real_args(problem: Problem, plant: Plant) -> tuple[Problem, Plant]:
+    """A mass written as 1 is as much a number to vary as one written as 1.0, if it works as one."""
+
+    def is_integer(leaf: PyTree) -> bool:
+        return eqx.is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.integer)
+
+    args = numbers_as_arrays(problem.args)
+    if any(map(is_integer, jax.tree.leaves(args))):
+        reals = jax.tree.map(lambda leaf: leaf.astype(float) if is_integer(leaf) else leaf, args)
+        with contextlib.suppress(TypeError, ValueError):
+            real = dataclasses.replace(problem, args=reals)
+            return real, dataclasses.replace(trace_problem(real), sampling=plant.sampling)
+    return problem, plant
 
 
 def _with_conditions(plant: Plant, problem: Problem) -> Plant:

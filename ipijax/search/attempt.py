@@ -99,6 +99,7 @@ class Task(NamedTuple):
         rounds: How many to make: ``None`` to converge, 0 to evaluate the policy.
         report: Called after each round. It returns true when time is up.
         regulator: LQR at the goal, unless the call evaluates, follows a recipe or has no model.
+        enough: A regret below which no network trains on, since the model itself is in doubt.
     """
 
     plant: Plant
@@ -108,6 +109,7 @@ class Task(NamedTuple):
     report: Callable[[], bool]
     regulator: Regulator | None = None
     judge: Judge = BySimulation()
+    enough: float = 0.0
 
 
 def attempt(task: Task, method: Method, initial: Policy) -> Attempt:

@@ -32,6 +32,10 @@ class Progress:
         self._bar.close()
 
     @property
+    def limited(self) -> bool:
+        return self._limit is not None
+
+    @property
     def expired(self) -> bool:
         return self._limit is not None and time.monotonic() - self._began > self._limit
 

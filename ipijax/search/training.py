@@ -40,6 +40,7 @@ class _Linearised(NamedTuple):
     """LQR's loop is ẋ = (drift − feedback) δx. ``cost`` is the mean reward lost over the box."""
 
     drift: Array
+    coupling: Array
     feedback: Array
     cost: Array
 
@@ -62,7 +63,7 @@ def with_modes(plant: Plant, scales: Survey) -> Survey:
     regulator = scales.regulator
     if not (regulator and regulator.exists and may_reduce(plant)):
         return scales
-    linear = jax.device_get(_linearised(plant, regulator))
+    linear = jax.device_get(linearised(plant, regulator))
     settling = _settling(plant, linear)
     modes = slow_modes(plant.states, regulator.state, linear.drift, regulator.cost, settling)
     if modes.basis is None:
@@ -74,7 +75,7 @@ def with_modes(plant: Plant, scales: Survey) -> Survey:
 def _settling(plant: Plant, linear: _Linearised) -> Scalar:
     """The slowest time constant of LQR's loop, under the discount."""
     n = plant.own
-    drift, feedback = (np.asarray(matrix)[:n, :n] for matrix in linear[:2])
+    drift, feedback = (np.asarray(matrix)[:n, :n] for matrix in (linear.drift, linear.feedback))
     growth = np.linalg.eigvals(drift - feedback).real.max()
     if plant.sampling is not None:
         period = float(constant(plant.sampling.time))
@@ -96,7 +97,7 @@ def for_optimised_windows(plant: Plant, method: Method, scales: Survey) -> Metho
     steps, time = method.steps or _STEPS, scales.units.time
     if scales.modes.basis is not None:
         time = np.asarray(_fastest_time(plant, scales.modes, scales.goal.action))
-    linear = _linearised(*constant((plant, scales.regulator)))
+    linear = linearised(*constant((plant, scales.regulator)))
     settling, longest = scales.slow_time, time / 4
     if not is_traced((scales, linear)) and scales.regulator.exists:  # type: ignore[union-attr]
         settling, feedback = _settling(plant, linear), np.asarray(linear.feedback)
@@ -127,7 +128,7 @@ def for_optimised_windows(plant: Plant, method: Method, scales: Survey) -> Metho
 
 
 @compiled_with(light=True)
-def _linearised(plant: Plant, regulator: Regulator) -> _Linearised:
+def linearised(plant: Plant, regulator: Regulator) -> _Linearised:
     goal = regulator.state, regulator.action
     drift, coupling = jax.jacfwd(lambda x, u: plant.dynamics(x, u), (0, 1))(*goal)
     states = jax.vmap(plant.states.at)(scatter(256, plant.states.size))
@@ -137,4 +138,4 @@ def _linearised(plant: Plant, regulator: Regulator) -> _Linearised:
         return jnp.abs(plant.reward(local.state, local.action) - plant.reward(x, local.action))
 
     cost = jnp.nanmean(jax.vmap(lost)(states))
-    return _Linearised(drift, coupling @ regulator.gain, cost)
+    return _Linearised(drift, coupling, coupling @ regulator.gain, cost)

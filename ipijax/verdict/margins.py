@@ -11,11 +11,12 @@ import numpy as np
 from jaxtyping import PyTree
 
 from ipijax.core.slopes import Loop
+from ipijax.flow.delay import delayed
 from ipijax.flow.field import held_step
 from ipijax.flow.paths import Paths
 from ipijax.problem.sampling import next_sample
 from ipijax.tracing.compiler import compiled_with
-from ipijax.tracing.types import Action, Array, Flag, Scalar, State, States
+from ipijax.tracing.types import Array, Flag, Scalar, State, States
 from ipijax.verdict.bench import Bench
 
 _STARTS = 32
@@ -112,21 +113,17 @@ def _reaches(
     plant, h, box = loop.plant.with_numbers(change.numbers), runs.step, loop.plant.states
     unknown, resting = feeds @ change.numbers, loop.resting_action(end)
     # Holding an action over a step delays it by half of one already.
-    lag = jnp.maximum(change.delay / h - (0 if plant.sampling else 0.5), 0)
-
-    def past(asked: Array, k: Array) -> Action:
-        return asked[jnp.maximum(k, 0).astype(int)]
+    late = change.delay / h - (0 if plant.sampling else 0.5)
 
     def advance(now: _Run, k: Array) -> tuple[_Run, None]:
         u = resting + (1 + change.gain) * (loop.policy(now.x) - resting)
         if plant.sampling is not None:
             due = next_sample(k * h, plant.sampling.time)[0]
-            u = jnp.where(due, u, past(now.asked, k - 1))
-        asked, back = now.asked.at[k].set(plant.limit(u)), k - jnp.floor(lag)
-        u = past(asked, back) + lag % 1 * (past(asked, back - 1) - past(asked, back))
+            u = jnp.where(due, u, now.asked[k - 1])
+        asked, u = delayed(now.asked, k, plant.limit(u), late)
         reached, _, keep = held_step(plant, now.x + unknown, u, h, loop.stiff)
         x = jnp.where(now.ended, now.x, reached - unknown)
-        away = jnp.max(jnp.abs(box.offset(x, end)) / box.radius)
+        away = box.distance(x, end)
         counted = k >= (steps - 1 if plant.timed else (1 - _LAST_SHARE) * steps)
         away = jnp.where(counted, jnp.maximum(now.away, away), 0)
         return _Run(x, asked, away, now.ended | (keep == 0)), None

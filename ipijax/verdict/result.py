@@ -126,15 +126,17 @@ MESSAGES = {
         "sensor noise, or shrink the states Box to where the logs are."
     ),
     Code.UNEXPLAINED: (
-        "Held-out data breaks the Bellman equation by more than sensor noise explains. A state or "
+        "Held-out data breaks the fit by far more than sensor noise explains. A state or "
         "an input may be missing from the logs, delayed or sampled too slowly: record it. If not, "
         "the basis is too poor: record more, raise the budget or shrink the states Box. Without a "
         "discount, the plant must also be able to rest where the reward is zero."
     ),
     Code.DELAYED: (
-        "The logged actions act later or earlier than their rows say, which biases the controller. "
-        "If the columns are out of step, move the actions down by verdict.delay over the sampling "
-        "interval, in rows. If the plant itself lags, log its actuator as a further state."
+        "The actions reach the logged state later or earlier than their rows say; see verdict.delay "
+        "and verdict.lag. If the columns are out of step, move the actions down by the delay over "
+        "the sampling interval, in rows. If the plant itself is late, name no method, so that a "
+        "model allows for it. If that fails too, raise the cost of the actions to slow the loop, or "
+        "log the lagging actuator or the sensor's rate as a further state."
     ),
     Code.RUNAWAY: (
         "The solver failed, and its policy is not admissible or not safe: the state runs away, "

@@ -136,7 +136,7 @@ def commonest(box: Box, states: Array, counted: Array) -> tuple[Array, Array]:
 
 
 def _distances(box: Box, states: Array, x: State) -> Array:
-    return jax.vmap(lambda y: jnp.max(jnp.abs(box.offset(y, x)) / box.radius))(states)
+    return jax.vmap(box.distance, (0, None))(states, x)
 
 
 @compiled_with("sampled", light=True)

@@ -1,0 +1,168 @@
+"""From logs to the model that best predicts the parts of them that it was not fitted to."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from ipijax.logs.scales import Scales, spread, thinned
+from ipijax.logs.steps import Steps
+from ipijax.logs.timing import Actions, Timing
+from ipijax.models.equations import Equations
+from ipijax.models.fit import Fit, Record
+from ipijax.models.segments import cut
+from ipijax.models.selection import Guesses, guesses
+from ipijax.models.terms import is_affine
+from ipijax.problem.plant import Plant
+from ipijax.search.progress import Progress
+from ipijax.tracing.compiler import compiled_with
+from ipijax.tracing.types import Array
+
+#: A miss beyond the noise that no controller would notice, as a share of the states' deviation.
+NEGLIGIBLE = 0.003
+
+# A segment lasts a few times as long as the slowest state takes to move, unless an unstable plant
+# would magnify an error in its start by more than e to the second number.
+_TIME_SCALES, _MOST_GROWTH = 3.0, 3.0
+# Samples to simulate: more would sharpen the weights beyond what a controller can feel.
+_MOST_SAMPLES, _ROWS_FOR_A_TERM = 40_000, 200
+_MOST_PARTS = 8
+# Given numbers may be far off, and a long simulation with them is too wrong to mend.
+_GROWING_SHARES = (0.1, 0.3)
+_TRAINED, _UNSEEN = slice(0, None, 2), slice(1, None, 2)
+
+
+class Choice(NamedTuple):
+    """The chosen fit and its kind, and the held-out misfit of each kind that was tried."""
+
+    fit: Fit
+    kind: str
+    misfits: dict[str, float]
+
+
+def misses(fit: Fit) -> np.ndarray:
+    """Each state's typical rms miss in held-out simulation, as a share of its deviation."""
+    return np.sqrt(fit.record.typical(fit.held_out))
+
+
+def misfit(fit: Fit) -> float:
+    """The greatest such miss, less what sensor noise explains."""
+    # The noise is itself an estimate, and so is the miss.
+    chance = 1.2 + 10 / np.sqrt(fit.record.segments.rows.sum())
+    return float(np.sqrt(np.maximum(misses(fit) ** 2 - chance * fit.record.noise**2, 0)).max())
+
+
+def choose(
+    plant: Plant, steps: Steps, scales: Scales, timing: Timing, given_only: bool, progress: Progress
+) -> Choice | None:
+    """Try richer models until one explains the logs. There is none if they are too short."""
+    coupled = plant if plant.dynamics is None and plant.coupling is not None else None
+    first = guesses(steps, plant.states, scales, timing, coupled)
+    record = _record(steps, plant, scales, timing, first.equations.with_weights(first.sparse))
+    if record is None:
+        return None
+    fits: dict[str, Fit] = {}
+    best = ""
+    for kind, fit in _fits(plant, record, first, fits):
+        fits[kind] = fit
+        progress.stage(f"the {kind} model misses held-out logs by {misfit(fit):.2g} beyond noise")
+        if kind == "network":
+            best = _best({name: fits[name] for name in (best, kind)}, _UNSEEN)
+        else:
+            best = _best(fits)
+        # A sparse model may explain as much as an affine one, with fewer weights.
+        if given_only or (misfit(fits[best]) < NEGLIGIBLE and kind != "affine") or progress.round():
+            break
+    return Choice(fits[best], best, {name: misfit(fit) for name, fit in fits.items()})
+
+
+def _fits(
+    plant: Plant, record: Record, first: Guesses, earlier: dict[str, Fit]
+) -> Iterator[tuple[str, Fit]]:
+    blank, timing = first.equations, {"delay": 1, "lag": 1, "lags": 1}
+    like = blank.weights
+    if plant.dynamics is not None:
+        yield "given", _given(plant, record, blank, like.like(first.affine).delay)
+    affine = np.array([is_affine(term) for term in blank.terms])
+    fit = Fit.begun(record, blank.with_weights(first.affine), like.filled(terms=affine, **timing))
+    yield "affine", fit.converged().pruned(terms=np.array([not term for term in blank.terms]))
+
+    sparse = like.like(first.sparse)
+    rubbing = [
+        f.axis
+        for k in np.flatnonzero(sparse.terms.any(0))
+        for f in blank.terms[k]
+        if f.kind == "sign"
+    ]
+    free = like.filled(
+        terms=(sparse.terms != 0) | affine,
+        divisors=sparse.divisors != 0,
+        widths=np.isin(np.arange(len(like.widths)), rubbing),
+        **timing,
+    )
+    fit = Fit.begun(record, blank.with_weights(first.sparse), free).converged()
+    # Where one block alone shows a term, the jackknife doubts it, though it may be needed.
+    both = {"few": fit.pruned(terms=True, divisors=True), "all": fit.pruned()}
+    yield "sparse", both[_best(both)]
+
+    base = earlier[_best({kind: earlier[kind] for kind in ("affine", "sparse")})]
+    outer = (np.arange(like.outer.shape[1])[:, None] == 0) | (blank.known is None)
+    free = like.filled(outer=outer)
+    free[base.free] = 1
+    # A step cannot take a block out of the first layer, so that layer never sees the odd blocks.
+    half = dataclasses.replace(record, segments=record.segments.of_blocks(_TRAINED))
+    trained = Fit.begun(half, base.equations, free + like.filled(inner=1)).converged()
+    yield "network", Fit.begun(record, trained.equations, free).converged()
+
+
+def _given(plant: Plant, record: Record, blank: Equations, delay: Array) -> Fit:
+    """The user's dynamics, with their numbers fitted along ever longer simulations."""
+    affine = tuple(filter(is_affine, blank.terms))
+    equations = Equations.blank(blank.coordinates, affine, plant, blank.speeds, blank.time_scale)
+    like = equations.weights
+    equations = equations.with_weights(like.filled(delay=delay))
+    for share in _GROWING_SHARES:
+        short = dataclasses.replace(record, segments=record.segments.shortened(share))
+        equations = Fit.begun(short, equations, like.filled(numbers=1)).converged().equations
+    free = like.filled(numbers=1, delay=1, lag=1, lags=1)
+    return Fit.begun(record, equations, free).converged().pruned()
+
+
+def _best(fits: dict[str, Fit], blocks: slice = slice(None)) -> str:
+    """The user's, or else the one with the fewest weights, of those not clearly beaten."""
+    losses = {kind: fit.record.losses(fit.held_out)[blocks] for kind, fit in fits.items()}
+    least = min(losses.values(), key=np.sum)
+
+    def beaten(kind: str) -> bool:
+        gaps = losses[kind] - least
+        return bool(gaps.mean() > 2 * gaps.std(ddof=1) / np.sqrt(len(gaps)))
+
+    return min(fits, key=lambda kind: (beaten(kind), kind != "given", len(fits[kind].free)))
+
+
+def _record(
+    steps: Steps, plant: Plant, scales: Scales, timing: Timing, guess: Equations
+) -> Record | None:
+    some = np.resize(thinned(len(steps.dt), 256), 256)
+    slopes = np.asarray(_slopes(guess, steps.x[some, 0], steps.u[some, 0]))
+    poles = np.linalg.eigvals(np.nan_to_num(slopes))
+    growth = max(np.quantile(poles.real.max(1), 0.9), 1e-300)
+    duration = min(_TIME_SCALES * scales.times.max(), _MOST_GROWTH / growth)
+    n, m = plant.states.size, plant.actions.size
+    most = max(_MOST_SAMPLES // n, _ROWS_FOR_A_TERM * (n + m))
+    skipped = max(timing.delay, 0) * timing.clear
+    segments = cut(steps, max(duration, scales.times.min()), skipped, most)
+    if segments is None:
+        return None
+    sizes = spread(steps, plant.states) + 1e-150
+    parts = np.clip(np.abs(poles).max() * segments.dt.max(), 1, _MOST_PARTS)
+    return Record(
+        segments, Actions(steps), sizes, scales.noise / sizes, 2 ** int(np.log2(parts).round())
+    )
+
+
+@compiled_with(light=True)
+def _slopes(equations: Equations, x: Array, u: Array) -> Array:
+    return jax.vmap(jax.jacrev(lambda x, u: equations(x, u)))(x, u)

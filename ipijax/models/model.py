@@ -1,0 +1,208 @@
+"""An identified model, and the logs from which it comes."""
+
+import dataclasses
+import functools
+from typing import Self
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import PyTree
+from scipy import optimize
+
+from ipijax.logs.excitation import freedom
+from ipijax.logs.scales import Scales, spread
+from ipijax.logs.steps import Steps
+from ipijax.logs.target import find_target
+from ipijax.logs.timing import described, find_timing
+from ipijax.models.choice import choose, misses
+from ipijax.models.equations import Equations
+from ipijax.models.segments import cleaned
+from ipijax.models.text import written
+from ipijax.problem.plant import Plant
+from ipijax.problem.problem import Problem, labels_of, real_arrays, with_numbers
+from ipijax.search.progress import Progress
+from ipijax.tracing.arrays import numbers
+from ipijax.tracing.compiler import compiled_with
+from ipijax.tracing.types import Array, Scalar
+from ipijax.verdict.result import Code
+
+#: The most weights of an affine model, or numbers in ``args``. Time goes as their square.
+MOST_WEIGHTS = 600
+
+# Under pure feedback, noise and the fit of its law leave less than this share of an action free.
+_LEAST_FREE = 0.02
+# The windows in which to look for excitation, in time scales. Long ones hide short pulses.
+_WINDOWS = np.array([1, 1 / 4, 1 / 16])
+# A plant rests at an undiscounted goal unless its speed there is over so many deviations of the
+# ensemble, and over this share of its typical speed.
+_DEVIATIONS, _SLOW = 4, 0.02
+
+
+class Model(eqx.Module):
+    """What `identify` returns. Printing it shows its equations and its errors.
+
+    Attributes:
+        dynamics: ``dynamics(x, u, args)`` for a `Problem`, without the delay and the lags. It holds
+            its own numbers, and ignores ``args``.
+        kind: "given" for the problem's own dynamics; otherwise "affine", "sparse" or "network".
+        args: The problem's, with the fitted numbers if the kind is "given".
+        errors: For each state, the rms miss in held-out simulation, in the state's own unit.
+        noise: That of its sensor's white noise, which is a part of the miss.
+        error: The greatest of those misses, as a share of the state's standard deviation.
+        misfits: The same without the noise, for each kind that was tried.
+        duration: The length of one held-out simulation.
+        excitation: The least share of an action's variance that is no feedback of the state.
+        full: The equations with the parts that only the ensemble uses.
+        members: The ensemble's weights for those, one a row.
+        doubts: The standard error of each of their weights.
+    """
+
+    dynamics: Equations
+    kind: str = eqx.field(static=True)
+    args: PyTree
+    errors: Array
+    noise: Array
+    error: Scalar
+    misfits: dict[str, Scalar]
+    duration: Scalar
+    excitation: Scalar
+    full: Equations
+    members: Array
+    doubts: Array
+
+    @property
+    def delay(self) -> float:
+        """How much later than logged the actions act; zero unless the logs show a delay."""
+        return float(self.dynamics.delay)
+
+    @property
+    def lag(self) -> np.ndarray:
+        """The time constant of each state's sensor; zero unless the logs show a lag."""
+        return np.asarray(self.dynamics.lags)
+
+    @property
+    def is_late(self) -> bool:
+        """Whether a controller would meet a delay or a lag. A negative delay is the logger's."""
+        return self.delay > 0 or bool(self.lag.any())
+
+    @property
+    def misfit(self) -> float:
+        return float(self.misfits[self.kind])
+
+    def stated_in(self, problem: Problem) -> Problem:
+        """The problem with this model in place of its dynamics, and with the fitted ``args``."""
+        if self.kind == "given":
+            return dataclasses.replace(problem, args=self.args)
+        return dataclasses.replace(problem, dynamics=self.dynamics)
+
+    def lines(self) -> list[tuple[str, str]]:
+        """The errors and the timing, in words."""
+        tried = ", ".join(f"{kind} {float(miss):.1%}" for kind, miss in self.misfits.items())
+        return [
+            (
+                "held out",
+                f"simulations of length {float(self.duration):.3g} miss by {numbers(self.errors)} "
+                f"rms, of which sensor noise is {numbers(self.noise)}",
+            ),
+            ("misfit", f"beyond noise, of a state's deviation: {tried}"),
+            ("timing", described(self.delay, self.lag)),
+            ("excitation", f"{float(self.excitation):.1%} of the action is free of the state"),
+        ]
+
+    def __repr__(self) -> str:
+        equations = written(self.dynamics)
+        if self.kind == "given":
+            doubts = self.full.with_weights(self.doubts).changes
+            names = labels_of((name, a.shape) for name, a in real_arrays(self.args).items())
+            values = self.full.known.numbers + self.full.changes  # type: ignore[union-attr]
+            fitted = zip(names, values, doubts, strict=True)
+            equations = [f"{name} = {value:.5g} ± {doubt:.2g}" for name, value, doubt in fitted]
+        lines = [*equations, *(f"{name:<12}{text}" for name, text in self.lines())]
+        return "\n  ".join([f"Model: {self.kind}", *lines])
+
+
+@dataclasses.dataclass
+class Evidence:
+    """The logs of a plant, ready to be modelled."""
+
+    plant: Plant
+    steps: Steps
+
+    @classmethod
+    def of(cls, plant: Plant, steps: Steps) -> Self:
+        plant = jax.device_get(plant)
+        return cls(plant, cleaned(steps, plant.states, Scales.of(steps, plant.states)))
+
+    @functools.cached_property
+    def scales(self) -> Scales:
+        return Scales.of(self.steps, self.plant.states)
+
+    @functools.cached_property
+    def excitation(self) -> float:
+        return freedom(self.steps, self.plant.states, self.scales.times.min() * _WINDOWS).max()
+
+    @property
+    def weights(self) -> int:
+        """Those of the smallest model."""
+        n, m, given = self.plant.states.size, self.plant.actions.size, self.plant.dynamics
+        return max(n * (n + m + 1), 0 if given is None else len(self.plant.numbers))
+
+    def model(self, args: PyTree, given_only: bool, progress: Progress) -> Model | Code:
+        """The best model, or why the logs give none."""
+        plant, steps, scales = self.plant, self.steps, self.scales
+        if self.excitation < _LEAST_FREE and (plant.coupling is None or plant.dynamics is not None):
+            return Code.UNEXCITED
+        if np.any(spread(steps, plant.states) <= 2 * scales.noise):
+            return Code.TOO_LITTLE_DATA
+        timing = find_timing(steps, plant.states, scales)
+        found = choose(plant, steps, scales, timing, given_only, progress)
+        if found is None:
+            return Code.TOO_LITTLE_DATA
+        fit, record = found.fit, found.fit.record
+        full, members, given = fit.equations, fit.ensemble(), found.kind == "given"
+        if plant.discount_rate == 0 and not given:
+            full = self._resting(full, members)
+        return Model(
+            dynamics=full.trimmed(),
+            kind=found.kind,
+            args=with_numbers(args, np.asarray(full.changes)) if given else args,
+            errors=misses(fit) * record.sizes,
+            noise=scales.noise,
+            error=np.array(misses(fit).max()),
+            misfits={kind: np.array(miss) for kind, miss in found.misfits.items()},
+            duration=np.array(np.median(record.segments.dt.sum(2)[record.segments.rows > 0])),
+            excitation=np.array(self.excitation),
+            full=full,
+            members=members,
+            doubts=fit.errors(),
+        )
+
+    def _resting(self, equations: Equations, members: Array) -> Equations:
+        """Without a discount the plant must rest where the reward peaks, which no fit quite does."""
+        target = find_target(dataclasses.replace(self.plant, dynamics=None), self.steps)
+        peak, weights = (
+            np.concatenate(target.goal[:2]),
+            np.vstack([equations.weights.flat(), members]),
+        )
+
+        def speeds(along: np.ndarray) -> np.ndarray:
+            return (
+                np.asarray(_rates(equations, weights, peak + target.ridge @ along))
+                / equations.speeds
+            )
+
+        along = np.zeros(target.ridge.shape[1])
+        if not target.goal.found or not np.isfinite(speeds(along)).all():
+            return equations
+        if len(along):
+            along = optimize.least_squares(lambda z: np.append(speeds(z)[0], 1e-3 * z), along).x
+        own, *others = speeds(along)
+        rests = np.all(np.abs(own) < np.maximum(_DEVIATIONS * np.std(others, axis=0), _SLOW))
+        return dataclasses.replace(equations, offset=rests * own * equations.speeds)
+
+
+@compiled_with(light=True)
+def _rates(equations: Equations, weights: Array, point: Array) -> Array:
+    n = len(equations.speeds)
+    return jax.vmap(lambda own: equations.with_weights(own)(point[:n], point[n:]))(weights)
