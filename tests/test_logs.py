@@ -11,10 +11,10 @@ import ipijax as ipi
 from benchmarks import recordings
 from benchmarks.recordings import CHAIN, best_gain, chain, excess_cost, gain_of, regulator
 from ipijax.logs import sized
-from ipijax.logs.delay import find_delay
 from ipijax.logs.scales import Scales, sensor_noise
 from ipijax.logs.sliding import slide
 from ipijax.logs.steps import read_steps
+from ipijax.logs.timing import find_timing
 
 PROBLEM = regulator(3, 1)
 PLAIN = ipi.Problem(None, lambda x, u, args: -x @ x - u @ u, PROBLEM.states)
@@ -154,7 +154,9 @@ def test_a_delay_is_found_on_a_nonlinear_plant_and_only_where_there_is_one():
     for rows in (0, 4):
         shifted = [ipi.Episode(log.t[4:], log.x[:-4], log.u[rows:][:97]) for log in logs]
         steps = read_steps(shifted, box, 1)
-        assert find_delay(steps, box, Scales.of(steps, box)).time == pytest.approx(0.01 * rows)
+        timing = find_timing(steps, box, Scales.of(steps, box))
+        assert timing.clear == (rows > 0)
+        assert (timing.delay, timing.lag) == pytest.approx((0.01 * rows, 0), abs=0.005)
 
 
 def test_dithered_feedback_succeeds_only_with_a_good_gain():

@@ -28,6 +28,8 @@ ENOUGH = MOST_REGRET / 2
 
 # A model that misses held-out logs by this share of a state's deviation can judge nothing.
 _MOST_MISFIT = 0.15
+# With the actions' effect this uncertain, even its sign is in doubt, and no design is worth making.
+_MOST_COUPLING_ERROR = 0.6
 _USABLE = (Code.SUCCESS, Code.INACCURATE, Code.SUBOPTIMAL, Code.WRONG_REST)
 
 
@@ -47,9 +49,13 @@ def by_the_better_route(
         else problem
     )
     if not isinstance(model, Model):
-        return _blamed(solver(blind, data), model)
+        free = solver(blind, data)
+        return free if free.success else _refused(free, model, None)
     if model.misfit > _MOST_MISFIT:
-        return dataclasses.replace(_blamed(solver(blind, data), Code.UNEXPLAINED), model=model)
+        free = dataclasses.replace(solver(blind, data), model=model)
+        return free if free.success else _refused(free, Code.UNEXPLAINED, model)
+    if not model.coupling_error < _MOST_COUPLING_ERROR:
+        return _refused(solver(blind, data), Code.UNCERTAIN, model)
 
     designed = solver(model.stated_in(problem), None)
     if int(designed.verdict.code) not in _USABLE:
@@ -64,7 +70,7 @@ def by_the_better_route(
         outcome, based = tried.outcome, _judged(designed, model, evidence, tried, tolerance)
     progress.stage(f"ensemble: {outcome.losing:.0%} lose a start, error {tried.error:.2g}")
     # If the model explains the logs, the ensemble cannot show another policy to be better.
-    optimal = based.success and based.regret <= ENOUGH
+    optimal = designed.success and designed.regret <= ENOUGH
     if progress.expired or (optimal and model.misfit < NEGLIGIBLE):
         return based
 
@@ -93,7 +99,7 @@ def _judged(
     )
 
 
-def _blamed(free: Solution, cause: Code) -> Solution:
-    """If the model-free route fails too, why no model was found is what the user can mend."""
+def _refused(free: Solution, cause: Code, model: Model | None) -> Solution:
+    """The model-free answer, failed for the reason that no model serves, which a user can mend."""
     verdict = dataclasses.replace(free.verdict, code=np.array(int(cause)))
-    return free if free.success else dataclasses.replace(free, verdict=verdict)
+    return dataclasses.replace(free, verdict=verdict, model=model)

@@ -227,7 +227,7 @@ class Solution(Answer):
     def _notes(self) -> list[tuple[str, str]]:
         if self.model is None:
             return [("route", "model-free")] * (self.route is not None)
-        how = "from" if self.route == "model-based" else "in preference to"
+        how = "from" if self.route == "model-based" else "beside"
         lines = [line for line in self.model.lines() if line[0] != "excitation" or how == "from"]
         return [("route", f"{self.route}, {how} the {self.model.kind} model of the logs"), *lines]
 

@@ -15,6 +15,9 @@ from ipijax.problem.box import Box
 from ipijax.problem.plant import Plant
 from ipijax.tracing.arrays import scatter
 
+#: Under pure feedback, noise and the fit of its law leave less than this share of an action free.
+LEAST_FREE = 0.01
+
 # A direction counts as moved if its windowed variance is this many times the sensor noise's.
 _ABOVE_NOISE = 20
 _ROUNDING = 1e-9
@@ -107,7 +110,7 @@ def _above_noise(
     return lambda count: bool(np.linalg.eigvalsh(excess[:count, :count])[0] > 0)
 
 
-def freedom(steps: Steps, box: Box, windows: np.ndarray) -> np.ndarray:
+def _freedom(steps: Steps, box: Box, windows: np.ndarray) -> np.ndarray:
     """For each window, the least share of any mix of the actions that is no feedback of the state.
 
     The feedback may be nonlinear, and may saturate.
@@ -135,10 +138,15 @@ def freedom(steps: Steps, box: Box, windows: np.ndarray) -> np.ndarray:
     return np.array([share(window) for window in windows])
 
 
+def free_share(steps: Steps, box: Box, time_scale: float) -> float:
+    """The share of the actions that is no feedback of the state, in the window that shows most."""
+    return float(_freedom(steps, box, time_scale / np.array([1, 4, 16])).max())
+
+
 def longest_excited(steps: Steps, box: Box, time_scale: float) -> float:
     """The longest window that does not hide the excitation, as long ones do short pulses."""
     windows = time_scale * 2.0 ** np.arange(-4, 4)
-    shares = freedom(steps, box, windows)
+    shares = _freedom(steps, box, windows)
     last = np.flatnonzero(shares >= min(_PLENTY, shares.max() / 2))[-1]
     return np.inf if last == len(windows) - 1 else max(windows[last], 4 * np.median(steps.dt))
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ipijax.logs.actions import is_confined
 from ipijax.logs.evidence import Probes, Residuals, deviation
-from ipijax.logs.excitation import coverage, reach
+from ipijax.logs.excitation import LEAST_FREE, coverage, reach
 from ipijax.logs.levels import is_quadratic
 from ipijax.logs.planning import Setup, plan_of
 from ipijax.logs.target import Target
@@ -51,7 +51,7 @@ class LogVerdict(Verdict):
         distant: Whether it comes from fitting steps far from the box with too poor a basis.
         curve: The share of the residual's variance that low powers of the state explain.
         excitation: The least share of an action's variance that the state does not explain.
-        coverage: The share of the box that the logs pass near; for a local basis, three times.
+        coverage: The share of the box that the logs pass near.
         uncertainty: The policy's standard error over the box, as a share of its spread.
         delay: How much later than logged the actions act, if that is clear, and otherwise zero.
         lag: Likewise the time constant of a sensor or an actuator.
@@ -115,9 +115,9 @@ def judge(
     span = max(np.ptp(values[0]), 1e-7 * np.abs(values[0]).max(), 1e-300)
     error = np.sqrt(np.mean((doubt * deviation(values)) ** 2) + bias**2) / span
     uncertainty = doubt * _uncertainty(probes.actions, method.plan.action_range)
-    covered = coverage(setup.steps, plant.states, _VISITS if basis.local else 1)
+    covered = coverage(setup.steps, plant.states, 1)
     if basis.local:
-        uncovered = covered < _LOCAL_COVER
+        uncovered = coverage(setup.steps, plant.states, _VISITS) < _LOCAL_COVER
     else:
         uncovered = reach(setup.steps, plant.states) < (_EXACT_REACH if exact else _REACH)
         uncovered |= covered < _SMOOTH_COVER and not exact and not is_quadratic(basis)
@@ -158,6 +158,14 @@ def judge(
         uncertainty,
     )
     return LogVerdict(np.array(int(code)), *map(np.array, fields))
+
+
+def with_freedom(verdict: LogVerdict, free: float) -> LogVerdict:
+    """A poor basis may take a nonlinear feedback for excitation, which this share does not."""
+    if free >= LEAST_FREE or verdict.code == Code.TOO_LITTLE_DATA:
+        return verdict
+    code = np.array(int(Code.UNEXCITED))
+    return dataclasses.replace(verdict, code=code, excitation=np.array(free))
 
 
 def with_timing(verdict: LogVerdict, timing: Timing, time_scale: float) -> LogVerdict:

@@ -85,7 +85,7 @@ def _fits(
     like = blank.weights
     if plant.dynamics is not None:
         yield "given", _given(plant, record, blank, like.like(first.affine).delay)
-    affine = np.array([is_affine(term) for term in blank.terms])
+    affine = blank.affine
     fit = Fit.begun(record, blank.with_weights(first.affine), like.filled(terms=affine, **timing))
     yield "affine", fit.converged().pruned(terms=np.array([not term for term in blank.terms]))
 
@@ -131,7 +131,7 @@ def _given(plant: Plant, record: Record, blank: Equations, delay: Array) -> Fit:
 
 
 def _best(fits: dict[str, Fit], blocks: slice = slice(None)) -> str:
-    """The user's, or else the one with the fewest weights, of those not clearly beaten."""
+    """The user's, or else the simplest, of those not clearly beaten."""
     losses = {kind: fit.record.losses(fit.held_out)[blocks] for kind, fit in fits.items()}
     least = min(losses.values(), key=np.sum)
 
@@ -139,7 +139,7 @@ def _best(fits: dict[str, Fit], blocks: slice = slice(None)) -> str:
         gaps = losses[kind] - least
         return bool(gaps.mean() > 2 * gaps.std(ddof=1) / np.sqrt(len(gaps)))
 
-    return min(fits, key=lambda kind: (beaten(kind), kind != "given", len(fits[kind].free)))
+    return min(fits, key=lambda kind: (beaten(kind), kind != "given", fits[kind].complexity))
 
 
 def _record(

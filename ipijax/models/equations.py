@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from ipijax.models.terms import DIVISORS, Coordinates, Term
+from ipijax.models.terms import DIVISORS, Coordinates, Term, is_affine
 from ipijax.problem.plant import Plant
 from ipijax.tracing.types import Action, Array, Scalar, State
 
@@ -69,7 +69,6 @@ class Equations(eqx.Module):
         known: A plant whose dynamics, or else whose coupling, is part of these.
         speeds: The typical size of each entry of ẋ.
         time_scale: The time in which the quickest state changes markedly.
-        offset: What is taken off, so that the plant rests exactly at an undiscounted goal.
         divided: Whether the divisors are used.
         network: The first layer's random start, if the network is used.
     """
@@ -80,7 +79,6 @@ class Equations(eqx.Module):
     known: Plant | None
     speeds: Array
     time_scale: Scalar
-    offset: Array
     divided: bool = eqx.field(static=True)
     network: Array | None
 
@@ -103,8 +101,8 @@ class Equations(eqx.Module):
             *[(n, len(terms)), (n, len(DIVISORS) * angles), (n,), ()],
             *[network.shape, (n, 1 + m, units), (), (), (n,)],
         ]
-        weights, rest = Weights._make(map(np.zeros, shapes)), (np.array(time_scale), np.zeros(n))
-        return cls(weights, coordinates, terms, known, speeds, *rest, angles > 0, network)
+        weights, scale = Weights._make(map(np.zeros, shapes)), np.array(time_scale)
+        return cls(weights, coordinates, terms, known, speeds, scale, angles > 0, network)
 
     def __call__(self, x: State, u: Action, args: PyTree = None) -> Array:
         x, u, weights = jnp.asarray(x), jnp.asarray(u), self.weights
@@ -118,7 +116,7 @@ class Equations(eqx.Module):
             units = jnp.tanh((self.network + weights.inner) @ jnp.stack(factors.states()))
             outputs = weights.outer @ units
             learned += outputs[:, 0] + outputs[:, 1:] @ jnp.stack(factors.actions())
-        rates = self.speeds * learned - self.offset
+        rates = self.speeds * learned
         if self.known is None:
             return rates
         plant = self.known.with_numbers(self.changes)
@@ -130,6 +128,11 @@ class Equations(eqx.Module):
         assert self.known is not None
         guesses = self.known.numbers
         return self.weights.numbers * jnp.where(guesses == 0, 1, jnp.abs(guesses))
+
+    @property
+    def affine(self) -> np.ndarray:
+        """Which terms an affine model has."""
+        return np.array([is_affine(term) for term in self.terms])
 
     @property
     def delay(self) -> Scalar:
@@ -145,7 +148,9 @@ class Equations(eqx.Module):
     def trimmed(self) -> Self:
         """The same equations without their unused parts, so that their formula shows their kind."""
         weights = self.weights
-        used = np.flatnonzero(np.any(weights.terms, axis=0))
+        # Affine models all have one formula, and so share their compiled programs.
+        plain = [is_affine(term) and all(f.kind in ("x", "u") for f in term) for term in self.terms]
+        used = np.flatnonzero(np.any(weights.terms, axis=0) | plain)
         return dataclasses.replace(
             self,
             weights=weights._replace(terms=weights.terms[:, used]),

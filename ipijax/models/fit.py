@@ -11,7 +11,6 @@ from ipijax.logs.timing import Actions
 from ipijax.models.equations import Equations
 from ipijax.models.segments import Segments
 from ipijax.models.shooting import Normal, Stretch, normal_equations
-from ipijax.models.terms import is_affine
 
 #: The size of an ensemble.
 MEMBERS = 16
@@ -147,6 +146,12 @@ class Fit:
     def weights(self) -> np.ndarray:
         return self.equations.weights.flat()
 
+    @property
+    def complexity(self) -> tuple[int, int]:
+        """How many weights it has that an affine model has not, and how many in all."""
+        plain = self.equations.weights.filled(terms=self.equations.affine, delay=1, lag=1, lags=1)
+        return np.count_nonzero(plain[self.free] == 0), len(self.free)
+
     def converged(self) -> "Fit":
         """By the method of Levenberg and Marquardt."""
         fit, damping, rows = self, 1e-8, self.record.segments.rows.sum()
@@ -207,11 +212,10 @@ class Fit:
         the blocks, and to the logs with fresh noise. The two together err on the wide side.
         """
         like, weights = self.equations.weights, self.weights
-        affine = np.array([is_affine(term) for term in self.equations.terms])
-        # A known coupling is not in doubt.
-        drift = np.arange(like.outer.shape[1])[:, None] == 0
-        outer = drift | any(f.kind == "u" for term in self.equations.terms for f in term)
-        varied = like.filled(terms=affine, outer=outer, delay=1, reach=1)
+        # What a known coupling says of the actions is not in doubt.
+        unknown = any(f.kind == "u" for term in self.equations.terms for f in term)
+        outer = (np.arange(like.outer.shape[1])[:, None] == 0) | unknown
+        varied = like.filled(terms=self.equations.affine, outer=outer, delay=unknown, reach=1)
         varied[self.free] += like.filled(inner=-1)[self.free] + 1
         free, typical = np.flatnonzero(varied), self.record.typical(self.normal.squares)
         normal = self.record.linearised(self.equations, free, self.normal.start, typical)

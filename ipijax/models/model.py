@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import PyTree
 from scipy import optimize
 
-from ipijax.logs.excitation import freedom
+from ipijax.logs.excitation import LEAST_FREE, free_share
 from ipijax.logs.scales import Scales, spread
 from ipijax.logs.steps import Steps
 from ipijax.logs.target import find_target
@@ -30,13 +30,10 @@ from ipijax.verdict.result import Code
 #: The most weights of an affine model, or numbers in ``args``. Time goes as their square.
 MOST_WEIGHTS = 600
 
-# Under pure feedback, noise and the fit of its law leave less than this share of an action free.
-_LEAST_FREE = 0.02
-# The windows in which to look for excitation, in time scales. Long ones hide short pulses.
-_WINDOWS = np.array([1, 1 / 4, 1 / 16])
 # A plant rests at an undiscounted goal unless its speed there is over so many deviations of the
 # ensemble, and over this share of its typical speed.
-_DEVIATIONS, _SLOW = 4, 0.02
+_DEVIATIONS, _SLOW, _ROUNDING = 4, 0.02, 1e-14
+_PROBES = 64
 
 
 class Model(eqx.Module):
@@ -53,6 +50,7 @@ class Model(eqx.Module):
         misfits: The same without the noise, for each kind that was tried.
         duration: The length of one held-out simulation.
         excitation: The least share of an action's variance that is no feedback of the state.
+        coupling_error: How far the ensemble differs on the actions' effect, as a share of it.
         full: The equations with the parts that only the ensemble uses.
         members: The ensemble's weights for those, one a row.
         doubts: The standard error of each of their weights.
@@ -67,6 +65,7 @@ class Model(eqx.Module):
     misfits: dict[str, Scalar]
     duration: Scalar
     excitation: Scalar
+    coupling_error: Scalar
     full: Equations
     members: Array
     doubts: Array
@@ -117,7 +116,11 @@ class Model(eqx.Module):
             names = labels_of((name, a.shape) for name, a in real_arrays(self.args).items())
             values = self.full.known.numbers + self.full.changes  # type: ignore[union-attr]
             fitted = zip(names, values, doubts, strict=True)
-            equations = [f"{name} = {value:.5g} ± {doubt:.2g}" for name, value, doubt in fitted]
+            seen = np.asarray(self.full.weights.numbers) != 0
+            equations = [
+                f"{name} = {value:.5g}" + (f" ± {doubt:.2g}" if moved else ", as given")
+                for (name, value, doubt), moved in zip(fitted, seen, strict=True)
+            ]
         lines = [*equations, *(f"{name:<12}{text}" for name, text in self.lines())]
         return "\n  ".join([f"Model: {self.kind}", *lines])
 
@@ -140,7 +143,7 @@ class Evidence:
 
     @functools.cached_property
     def excitation(self) -> float:
-        return freedom(self.steps, self.plant.states, self.scales.times.min() * _WINDOWS).max()
+        return free_share(self.steps, self.plant.states, self.scales.times.min())
 
     @property
     def weights(self) -> int:
@@ -151,7 +154,7 @@ class Evidence:
     def model(self, args: PyTree, given_only: bool, progress: Progress) -> Model | Code:
         """The best model, or why the logs give none."""
         plant, steps, scales = self.plant, self.steps, self.scales
-        if self.excitation < _LEAST_FREE and (plant.coupling is None or plant.dynamics is not None):
+        if self.excitation < LEAST_FREE and (plant.coupling is None or plant.dynamics is not None):
             return Code.UNEXCITED
         if np.any(spread(steps, plant.states) <= 2 * scales.noise):
             return Code.TOO_LITTLE_DATA
@@ -162,7 +165,7 @@ class Evidence:
         fit, record = found.fit, found.fit.record
         full, members, given = fit.equations, fit.ensemble(), found.kind == "given"
         if plant.discount_rate == 0 and not given:
-            full = self._resting(full, members)
+            full, members = self._resting(full, members)
         return Model(
             dynamics=full.trimmed(),
             kind=found.kind,
@@ -173,36 +176,51 @@ class Evidence:
             misfits={kind: np.array(miss) for kind, miss in found.misfits.items()},
             duration=np.array(np.median(record.segments.dt.sum(2)[record.segments.rows > 0])),
             excitation=np.array(self.excitation),
+            coupling_error=np.array(self._coupling_error(full, members)),
             full=full,
             members=members,
             doubts=fit.errors(),
         )
 
-    def _resting(self, equations: Equations, members: Array) -> Equations:
-        """Without a discount the plant must rest where the reward peaks, which no fit quite does."""
-        target = find_target(dataclasses.replace(self.plant, dynamics=None), self.steps)
-        peak, weights = (
-            np.concatenate(target.goal[:2]),
-            np.vstack([equations.weights.flat(), members]),
+    def _coupling_error(self, equations: Equations, members: Array) -> float:
+        rows = np.random.default_rng(0).integers(len(self.steps.dt), size=(2, _PROBES))
+        x, weights = self.steps.x[rows[0], 0], np.vstack([equations.weights.flat(), members])
+        first, second = (
+            np.asarray(_rates(equations, weights, np.hstack([x, u]))) for u in self.steps.u[rows, 0]
         )
+        own, *others = (first - second) / equations.speeds
+        with np.errstate(all="ignore"):
+            return np.sqrt(np.mean((others - own) ** 2) / np.mean(own**2))
 
-        def speeds(along: np.ndarray) -> np.ndarray:
-            return (
-                np.asarray(_rates(equations, weights, peak + target.ridge @ along))
-                / equations.speeds
-            )
+    def _resting(self, equations: Equations, members: Array) -> tuple[Equations, Array]:
+        """Without a discount the plant must rest where the reward peaks, which no fit quite does.
+
+        If the logs allow it, each model's constants are moved so that it does.
+        """
+        target = find_target(dataclasses.replace(self.plant, dynamics=None), self.steps)
+        like, peak = equations.weights, np.concatenate(target.goal[:2])
+        weights = np.vstack([like.flat(), members])
+
+        def speeds(along: np.ndarray, weights: np.ndarray = weights) -> np.ndarray:
+            points = np.tile(peak + target.ridge @ along, (_PROBES, 1))
+            return np.asarray(_rates(equations, weights, points))[:, 0] / equations.speeds
 
         along = np.zeros(target.ridge.shape[1])
         if not target.goal.found or not np.isfinite(speeds(along)).all():
-            return equations
+            return equations, members
         if len(along):
             along = optimize.least_squares(lambda z: np.append(speeds(z)[0], 1e-3 * z), along).x
-        own, *others = speeds(along)
-        rests = np.all(np.abs(own) < np.maximum(_DEVIATIONS * np.std(others, axis=0), _SLOW))
-        return dataclasses.replace(equations, offset=rests * own * equations.speeds)
+        found = speeds(along)
+        if np.any(np.abs(found[0]) > np.maximum(_DEVIATIONS * found[1:].std(0), _SLOW)):
+            return equations, members
+        constants = like.filled(terms=np.array([not term for term in equations.terms]))
+        slopes = speeds(along, weights + constants) - found
+        weights[:, constants > 0] -= np.where(np.abs(found) > _ROUNDING, found / slopes, 0)
+        return equations.with_weights(weights[0]), weights[1:]
 
 
 @compiled_with(light=True)
-def _rates(equations: Equations, weights: Array, point: Array) -> Array:
-    n = len(equations.speeds)
-    return jax.vmap(lambda own: equations.with_weights(own)(point[:n], point[n:]))(weights)
+def _rates(equations: Equations, weights: Array, points: Array) -> Array:
+    """For each row of weights, at each state and action."""
+    x, u = points[:, : len(equations.speeds)], points[:, len(equations.speeds) :]
+    return jax.vmap(lambda own: jax.vmap(equations.with_weights(own))(x, u))(weights)

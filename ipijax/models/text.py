@@ -22,10 +22,6 @@ def written(equations: Equations) -> list[str]:
             text = f"({text}) / ({divisor})"
         text += " + network" * (equations.network is not None)
         text += " + the given coupling" * (equations.known is not None)
-        offset = float(equations.offset[k])
-        text += f" {'−' if offset > 0 else '+'} {abs(offset):.4g}" * bool(
-            abs(offset) > 1e-9 * speed
-        )
         lines.append(f"x{k}' = {text}")
     return lines
 

@@ -77,6 +77,8 @@ class Search:
         errors: list[float] = []
         regrets: list[float] = []
         for level in family.levels:
+            if level.rounds:
+                level = level._replace(regret=max(level.regret, self._task.enough))
             if best and self._progress.expired:
                 break
             if best and admissible(best) and error(best) <= level.error:

@@ -141,10 +141,7 @@ def _refinements(critic: _C, states: int) -> Iterator[_C]:
 def _training(tolerance: float, budget: float) -> Family:
     """A network that learns in stages."""
     stages = [2 * FIRST_ROUNDS] * int(_LATER_STAGES * budget)
-    later = [
-        Level(Network(), np.inf, max(_WORTH_TRAINING, task.enough), rounds=rounds)
-        for rounds in stages
-    ]
+    later = [Level(Network(), np.inf, _WORTH_TRAINING, rounds=rounds) for rounds in stages]
     return Family([Level(Network(), tolerance / 2, _WORTH_TRYING), *later], converges=False)
 
 
