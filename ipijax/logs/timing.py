@@ -101,8 +101,8 @@ def find_timing(steps: Steps, box: Box, scales: Scales) -> Timing:
     def misfit(timing: np.ndarray) -> float:
         return float(np.log(unexplained(timing)).sum())
 
-    sizes = np.geomspace(interval, max(2 * scale, 2 * interval), 8)
-    delays, lags = np.outer([0, *sizes, *-sizes], [1, 0]), np.outer(sizes, [0, 1])
+    sizes = np.geomspace(interval, max(2 * scale, 2 * interval), 16)
+    delays, lags = np.outer([0, *sizes, *-sizes], [1, 0]), np.outer(sizes[::2], [0, 1])
     best = min([*delays, *lags], key=misfit)
     reach = max(np.abs(best).max() / 3, interval / 2)
     options = {"initial_simplex": best + reach * np.eye(3, 2), "maxfev": 40, "xatol": interval / 20}

@@ -158,7 +158,7 @@ class Fit:
         for _ in range(_MOST_STEPS):
             loss, typical = fit._quadratic(), fit.record.typical(fit.normal.squares)
             step = loss.step(damping)
-            trial = fit._moved(step, fit.free)
+            trial = fit._moved(loss.offset + step, fit.free)
             gain = fit._loss(typical) - trial._loss(typical)
             fit, damping = (trial, damping / 10) if gain > 0 else (fit, max(30 * damping, 1e-4))
             if abs(gain) < _SETTLED * rows:
@@ -186,7 +186,7 @@ class Fit:
             weights[free[k]], loss, free = 0, loss.without(k), np.delete(free, k)
         if len(free) == len(self.free):
             return self
-        return self._moved((weights - self.weights)[self.free], free).converged()
+        return self._moved(weights[self.free], free).converged()
 
     @functools.cached_property
     def held_out(self) -> np.ndarray:
@@ -240,9 +240,9 @@ class Fit:
             + prior.precision @ prior.offset**2
         )
 
-    def _moved(self, step: np.ndarray, free: np.ndarray) -> "Fit":
+    def _moved(self, values: np.ndarray, free: np.ndarray) -> "Fit":
         weights = self.weights
-        weights[self.free] += step
+        weights[self.free] = values
         like = self.equations.weights.like(weights)
         like = like._replace(widths=np.maximum(like.widths, _SHARPEST))
         equations, typical = (

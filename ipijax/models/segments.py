@@ -1,5 +1,6 @@
 """Logs made ready for simulation: cleaned, thinned, and cut into segments of one shape."""
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -78,7 +79,7 @@ def _runs(steps: Steps) -> np.ndarray:
 def _averaged(steps: Steps, interval: float) -> Steps:
     """Moving means over k rows, taken every k rows. They obey a linear plant's equations too."""
     parts = []
-    for number, (first, end) in enumerate(zip(steps.bounds, steps.bounds[1:], strict=False)):
+    for number, (first, end) in enumerate(itertools.pairwise(steps.bounds)):
         dt, x, u = steps.dt[first:end], steps.x[first:end], steps.u[first:end]
         k = max(min(int(interval / dt.mean()), len(dt) // _FEWEST_ROWS), 1)
         if k > 1:
@@ -100,15 +101,15 @@ def cut(steps: Steps, duration: float, skipped: float, most: int) -> Segments | 
 
     The first ``skipped`` of each run is left out, since what acted then was never logged.
     """
-    edges, pieces = np.append(0, np.cumsum(steps.dt)), []
-    duration = min(duration, edges[-1] / _FEWEST_BLOCKS)
-    for first, end in zip(steps.bounds, steps.bounds[1:], strict=False):
-        first = min(np.searchsorted(edges, edges[first] + skipped), (first + end) // 2)
-        count = max(
-            round((edges[end] - edges[first]) / duration + 0.3), -((first - end) // _MOST_ROWS)
-        )
-        cuts = np.linspace(first, end, 1 + min(count, (end - first) // _FEWEST_ROWS)).astype(int)
-        pieces += zip(cuts, cuts[1:], strict=False)
+    edges, firsts, ends = np.append(0, np.cumsum(steps.dt)), steps.bounds[:-1], steps.bounds[1:]
+    firsts = np.minimum(np.searchsorted(edges, edges[firsts] + skipped), (firsts + ends) // 2)
+    lengths, rows, pieces = edges[ends] - edges[firsts], ends - firsts, []
+    least = np.maximum(_FEWEST_BLOCKS * lengths / lengths.sum() - 1e-9, rows / _MOST_ROWS)
+    counts = np.minimum(
+        np.maximum(np.round(lengths / duration), np.ceil(least)), rows // _FEWEST_ROWS
+    )
+    for first, end, count in zip(firsts, ends, counts.astype(int), strict=True):
+        pieces += itertools.pairwise(np.linspace(first, end, 1 + count).astype(int))
     if len(pieces) < _FEWEST_BLOCKS:
         return None
     table = np.array(pieces)
