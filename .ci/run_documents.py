@@ -15,10 +15,14 @@ PAGES = [
     *(f"docs/{p}.md" for p in ("problems", "constraints", "real-loop", "sensitivities")),
 ]
 
-for page in map(ROOT.joinpath, PAGES):
-    for block in re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
-        print(f"Running {page.name}", flush=True)
-        subprocess.run([sys.executable, "-c", block], check=True)
+# On these pages each block goes on from the last.
+CONTINUED = ["docs/logs.md"]
+
+for page in PAGES + CONTINUED:
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+    for program in ["".join(blocks)] if page in CONTINUED else blocks:
+        print(f"Running {page}", flush=True)
+        subprocess.run([sys.executable, "-c", program], check=True)
 
 for example in sorted(ROOT.glob("examples/*.py")):
     print(f"Running {example.name}", flush=True)

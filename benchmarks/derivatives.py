@@ -12,9 +12,9 @@ import numpy as np
 
 import ipijax as ipi
 
-from .families import draw
-from .measure import once, publish
-from .reliability import EXACT, closed_loop, knots, run_draws
+from .families import FAMILIES, draw
+from .measure import once, publish, run_draws
+from .reliability import EXACT, closed_loop, knots
 from .yardsticks import optimised
 
 STARTS, KNOTS = 3, 300
@@ -78,6 +78,6 @@ def summary(rows: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    rows = [row for part in run_draws(trial, __doc__, 60) for row in part]
+    rows = [row for part in run_draws(trial, __doc__, 60, len(FAMILIES)) for row in part]
     publish("derivatives_draws", rows)
     publish("derivatives", [summary(rows)])

@@ -1,6 +1,7 @@
 """Learning from logs: accuracy against noise, and cost against the number of rows."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
@@ -10,38 +11,38 @@ import ipijax as ipi
 from . import recordings
 from .measure import isolated, once, peak_megabytes, run_parts
 
+ROUTES = {"no_method": None, "ICPI": ipi.ICPI()}
 
-def chain(noise: float, seeds: int = 20) -> dict[str, Any]:
-    """The worst excess cost on a third-order plant, beside identification followed by LQR."""
+
+def chain(noise: float, seeds: int = 10) -> dict[str, Any]:
+    """The mean excess cost on a third-order plant, beside least squares followed by LQR."""
+    problem = recordings.regulator(3, 1)
     logs = [recordings.chain(seed, noise) for seed in range(seeds)]
-    solutions = [ipi.solve(recordings.regulator(3, 1), data=log, throw=False) for log in logs]
-    learned = [recordings.gain_of(solution) for solution in solutions]
-    identified = [recordings.identified_gain(log[0]) for log in logs]
-    ours, theirs = (
-        max(recordings.excess_cost(recordings.CHAIN, gain) for gain in gains)
-        for gains in (learned, identified)
-    )
-    return {
-        "noise": noise,
-        "excess_cost": ours,
-        "identify_then_lqr": theirs,
-        "gain_error": np.abs(learned - recordings.best_gain(recordings.CHAIN)).max(),
-        "successes": sum(bool(solution.success) for solution in solutions),
+    gains = {
+        name: [recordings.gain_of(ipi.solve(problem, method, data=log)) for log in logs]
+        for name, method in ROUTES.items()
+    }
+    gains["least_squares"] = [recordings.identified_gain(log[0]) for log in logs]
+    return {"noise": noise} | {
+        name: np.mean([recordings.excess_cost(recordings.CHAIN, gain) for gain in found])
+        for name, found in gains.items()
     }
 
 
-def pendulum(noise: float | None, seeds: int = 5) -> dict[str, Any]:
-    """Median closed-loop returns of the swing-up: from logs, or for ``None`` from the model."""
-    known = ipi.systems.pendulum()
-    if noise is None:
-        solutions = [ipi.solve(known)]
-    else:
-        problem = dataclasses.replace(known, dynamics=None)
-        logs = (recordings.pendulum(seed, noise) for seed in range(seeds))
-        solutions = [ipi.solve(problem, data=log, throw=False) for log in logs]
-    mean, upright = np.median([recordings.swing_up(s.policy) for s in solutions], axis=0)
-    passed = sum(bool(solution.success) for solution in solutions)
-    return {"noise": noise, "mean_return": mean, "upright": upright, "successes": passed}
+def pendulum() -> dict[str, Any]:
+    """The swing-up's mean return: with its true model, and from 200 logs at 1% noise."""
+    known, logs = ipi.systems.pendulum(), recordings.pendulum(0, 0.01)
+    problem = dataclasses.replace(known, dynamics=None)
+    solutions = {name: ipi.solve(problem, method, data=logs) for name, method in ROUTES.items()}
+    solutions["true_model"] = ipi.solve(known)
+    return {name: recordings.swing_up(found.policy)[0] for name, found in solutions.items()}
+
+
+def mechanism(name: str) -> dict[str, Any]:
+    """The error of a ready system's identified dynamics, from 40 logs at 0.5% noise."""
+    known = getattr(ipi.systems, name)()
+    model, seconds = once(functools.partial(ipi.identify, *recordings.unknown(known, 0)))
+    return {"plant": name, "error": recordings.model_error(known, model), "first_s": seconds}
 
 
 def wide() -> dict[str, Any]:
@@ -61,8 +62,9 @@ def with_rows(count: int) -> dict[str, Any]:
 
 
 PARTS = {
-    "chain": lambda: [chain(noise) for noise in (0.0, 0.001, 0.01, 0.03)],
-    "pendulum": lambda: [pendulum(noise) for noise in (None, 0.0, 0.01)],
+    "chain": lambda: [chain(noise) for noise in (0.0, 0.01, 0.03)],
+    "pendulum": lambda: [pendulum()],
+    "mechanisms": lambda: [isolated(mechanism, name) for name in ("cartpole", "acrobot")],
     "wide": lambda: [isolated(wide)],
     "rows": lambda: [isolated(with_rows, count) for count in (100_000, 1_000_000)],
 }

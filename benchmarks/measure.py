@@ -1,6 +1,7 @@
 """Timing, memory and reporting for the benchmarks."""
 
 import argparse
+import functools
 import json
 import multiprocessing
 import os
@@ -77,3 +78,24 @@ def run_parts(name: str, description: str, parts: dict[str, Callable[[], list[An
     parser.add_argument("--parts", nargs="+", choices=list(parts), default=list(parts))
     for part in parser.parse_args().parts:
         publish(f"{name}_{part}", parts[part]())
+
+
+def _in_turn(trial: Callable[[int], Any], seeds: list[int]) -> list[Any]:
+    return [trial(seed) for seed in seeds]
+
+
+def run_draws(
+    trial: Callable[[int], Any], description: str, draws: int, families: int
+) -> list[Any]:
+    """The trials that the command line asks for. A family shares one process, and its programs."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--first", type=int, default=1000, help="the first seed")
+    parser.add_argument("--draws", type=int, default=draws)
+    parser.add_argument("--jobs", type=int, default=1, help="families to run at once")
+    options = parser.parse_args()
+    seeds = list(range(options.first, options.first + options.draws))
+    by_family = [seeds[k::families] for k in range(min(families, len(seeds)))]
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(options.jobs, context, max_tasks_per_child=1) as pool:
+        parts = pool.map(functools.partial(_in_turn, trial), by_family)
+        return [row for part in parts for row in part]

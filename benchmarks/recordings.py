@@ -4,9 +4,11 @@
 actions are exact, and a seed gives the same motion at any noise.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 from scipy import linalg, signal
 
@@ -92,6 +94,26 @@ def pendulum(seed: int, noise: float = 0.0, episodes: int = 200) -> list[ipi.Epi
     starts = rng.uniform([-np.pi, -6], [np.pi, 6], (episodes, 2))
     inputs = 5 * levels(rng, (episodes, 101, 1), 10)
     return record(by_runge_kutta(_swing), starts, inputs, rng, noise)
+
+
+def unknown(known: ipi.Problem, seed: int) -> tuple[ipi.Problem, list[ipi.Episode]]:
+    """The problem without its dynamics, and 40 logs of 1.5 s from its box at 0.5% noise."""
+    rng, box = np.random.default_rng(seed), known.states
+    inputs = known.actions.at((1 + levels(rng, (40, 151, known.actions.size), 10)) / 2)
+    slope = jax.jit(jax.vmap(lambda x, u: known.dynamics(x, u, known.args)))
+    starts = box.at(rng.random((40, box.size)))
+    logs = record(by_runge_kutta(lambda x, u: np.asarray(slope(x, u))), starts, inputs, rng, 0.005)
+    return dataclasses.replace(known, dynamics=None), logs
+
+
+def model_error(known: ipi.Problem, model: ipi.Model) -> float:
+    """The greatest rms error of an entry of ẋ over the boxes, as a share of its deviation."""
+    rng = np.random.default_rng(0)
+    x, u = (box.at(rng.random((500, box.size))) for box in (known.states, known.actions))
+    true, found = (
+        jax.vmap(f, (0, 0, None))(x, u, known.args) for f in (known.dynamics, model.dynamics)
+    )
+    return float(np.max(np.sqrt(np.mean((found - true) ** 2, axis=0)) / true.std(0)))
 
 
 def swing_up(policy: Callable[[np.ndarray], Any]) -> tuple[float, float]:

@@ -1,11 +1,6 @@
 """Random ordinary problems, solved with no settings and scored against CasADi and IPOPT."""
 
-import argparse
-import functools
-import multiprocessing
 import types
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import casadi
@@ -14,7 +9,7 @@ import numpy as np
 import ipijax as ipi
 
 from .families import FAMILIES, Draw, draw
-from .measure import once, publish
+from .measure import once, publish, run_draws
 from .yardsticks import optimised, simulate
 
 STARTS, KNOTS, FINER = 16, 100, 10
@@ -87,27 +82,6 @@ def trial(seed: int) -> dict[str, Any]:
     }
 
 
-def _in_turn(trial: Callable[[int], Any], seeds: list[int]) -> list[Any]:
-    return [trial(seed) for seed in seeds]
-
-
-def run_draws(
-    trial: Callable[[int], Any], description: str, draws: int, families: int = len(FAMILIES)
-) -> list[Any]:
-    """The trials that the command line asks for. A family shares one process, and its programs."""
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--first", type=int, default=1000, help="the first seed")
-    parser.add_argument("--draws", type=int, default=draws)
-    parser.add_argument("--jobs", type=int, default=1, help="families to run at once")
-    options = parser.parse_args()
-    seeds = list(range(options.first, options.first + options.draws))
-    by_family = [seeds[k::families] for k in range(min(families, len(seeds)))]
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(options.jobs, context, max_tasks_per_child=1) as pool:
-        parts = pool.map(functools.partial(_in_turn, trial), by_family)
-        return [row for part in parts for row in part]
-
-
 def summary(rows: list[dict[str, Any]]) -> dict[str, Any]:
     successes = [row["excess"] for row in rows if row["result"] == "SUCCESS"]
     return {
@@ -123,6 +97,6 @@ def summary(rows: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    rows = run_draws(trial, __doc__, 100)
+    rows = run_draws(trial, __doc__, 100, len(FAMILIES))
     publish("reliability_draws", rows)
     publish("reliability", [summary(rows)])

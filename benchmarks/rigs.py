@@ -11,9 +11,8 @@ import numpy as np
 
 import ipijax as ipi
 
-from .measure import once, publish
+from .measure import once, publish, run_draws
 from .recordings import Advance, by_runge_kutta, levels
-from .reliability import run_draws
 
 STEP = 0.02
 Controller = Callable[[int, np.ndarray], np.ndarray]
@@ -120,7 +119,7 @@ def drawn(seed: int) -> tuple[str, Rig, ipi.Problem, list[ipi.Episode], dict[str
 
 
 def is_stable(rig: Rig, policy: Callable[[np.ndarray], Any]) -> bool:
-    """Whether every path from the box ends a minute within a fifth of it, or is still closing in."""
+    """Whether every path from the box ends a minute within a fifth of it, or is closing in."""
     starts = np.random.default_rng(0).uniform(-1, 1, (16, rig.n))
     y = np.abs(rig.run(lambda k, y: np.asarray(policy(y)), starts, 3000)[0])
     before, last = y[:, 1000:2000].max(), y[:, 2000:].max()

@@ -78,7 +78,7 @@ def unstabilisable():
 
 
 def faint_dither():
-    return PROBLEM, under_feedback(2, 0.02, 0.03)
+    return PROBLEM, under_feedback(2, 0.1, 0.15)
 
 
 def too_bent_for_a_quadratic():

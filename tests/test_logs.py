@@ -1,4 +1,4 @@
-"""Learning from logs. Most cases share the shapes of the chain, and so one compiled program."""
+"""Model-free learning from logs. Most cases share the chain's shapes and compiled programs."""
 
 import dataclasses
 
@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import signal
 
 import ipijax as ipi
 from benchmarks import recordings
@@ -42,15 +43,15 @@ def assert_optimal(solution, gain=None, within=1e-4):
 @pytest.mark.parametrize(
     ("problem", "method", "name"),
     [
-        (PROBLEM, None, "ICPI"),
-        (PLAIN, None, "IAPI"),
+        (PROBLEM, ipi.ICPI(), "ICPI"),
+        (PLAIN, ipi.IAPI(), "IAPI"),
         (PLAIN, ipi.IQPI(), "IQPI"),
-        (COUPLED, None, "IEPI"),
+        (COUPLED, ipi.IEPI(), "IEPI"),
     ],
 )
 def test_each_method_finds_the_optimal_gain(problem, method, name):
     solution = ipi.solve(problem, method, data=chain(0))
-    assert solution.method.name == name
+    assert (solution.method.name, solution.route, solution.model) == (name, "model-free", None)
     assert_optimal(solution)
     cost = np.sum(STATES @ recordings.cost_matrix(CHAIN, best_gain(CHAIN)) * STATES, axis=1)
     np.testing.assert_allclose(solution.value(STATES), -cost, atol=1e-4 * np.ptp(cost))
@@ -61,29 +62,34 @@ def test_each_method_finds_the_optimal_gain(problem, method, name):
 @pytest.mark.parametrize(("noise", "most"), [(0.001, 1e-5), (0.01, 1e-3), (0.03, 1e-2)])
 def test_excess_cost_under_sensor_noise(noise, most):
     for seed in range(1, 4):
-        assert excess_cost(CHAIN, gain_of(ipi.solve(PROBLEM, data=chain(seed, noise)))) < most
+        assert (
+            excess_cost(CHAIN, gain_of(ipi.solve(PROBLEM, ipi.ICPI(), data=chain(seed, noise))))
+            < most
+        )
 
 
 def test_an_unstable_plant_needs_no_stabilising_start():
     logs = recordings.bursts(UNSTABLE, 0, 30)
-    assert_optimal(ipi.solve(PROBLEM, data=logs), best_gain(UNSTABLE), within=1e-3)
+    assert_optimal(ipi.solve(PROBLEM, ipi.ICPI(), data=logs), best_gain(UNSTABLE), within=1e-3)
 
 
 def test_a_discount():
-    assert_optimal(ipi.solve(regulator(3, 1, 0.5), data=chain(0)), best_gain(CHAIN, 0.5))
+    assert_optimal(
+        ipi.solve(regulator(3, 1, 0.5), ipi.ICPI(), data=chain(0)), best_gain(CHAIN, 0.5)
+    )
 
 
 def test_a_discounted_plant_need_not_rest_at_the_goal():
     (log,) = chain(0)
     biased = ipi.Episode(log.t, log.x, log.u - 0.5)
-    assert ipi.solve(regulator(3, 1, 0.5), data=biased).policy(np.zeros(3))[0] < -0.1
+    assert ipi.solve(regulator(3, 1, 0.5), ipi.ICPI(), data=biased).policy(np.zeros(3))[0] < -0.1
 
 
 def test_two_input_levels_are_enough():
     rng = np.random.default_rng(0)
     inputs = np.sign(recordings.levels(rng, (1, 2001, 1), 50))
     logs = recordings.record(recordings.exactly(CHAIN), np.zeros((1, 3)), inputs, rng)
-    assert_optimal(ipi.solve(PLAIN, data=logs))
+    assert_optimal(ipi.solve(PLAIN, ipi.IAPI(), data=logs))
 
 
 def test_units_and_origins_do_not_matter():
@@ -109,7 +115,7 @@ def test_gaps_missing_values_and_repeated_rows():
     rows = np.delete(np.arange(len(t)), [*range(680, 760), 150, 1050])
     rows = np.sort(np.concatenate([rows, rows[::37]]))
     parts = [ipi.Episode(t[part], x[part], u[part]) for part in np.split(rows, [1, 3, 1300])]
-    assert_optimal(ipi.solve(PROBLEM, data=parts))
+    assert_optimal(ipi.solve(PROBLEM, ipi.ICPI(), data=parts))
 
 
 def test_sampled_inputs_at_uneven_times():
@@ -118,7 +124,7 @@ def test_sampled_inputs_at_uneven_times():
     responses = [np.linalg.solve(rate * np.eye(3) - CHAIN[0], CHAIN[1][:, 0]) for rate in rates]
     waves = np.exp(np.outer(t, rates))
     log = ipi.Episode(t, (waves @ responses).real, waves.sum(1).real, hold=False)
-    assert_optimal(ipi.solve(PROBLEM, data=log))
+    assert_optimal(ipi.solve(PROBLEM, ipi.ICPI(), data=log))
 
 
 def test_pushes_that_were_not_logged_lose_their_weight():
@@ -136,7 +142,7 @@ def test_pushes_that_were_not_logged_lose_their_weight():
 @pytest.mark.parametrize("noise", [0.0, 0.01])
 def test_pure_feedback_is_refused(noise):
     with pytest.raises(ipi.SolveError, match="dither") as caught:
-        ipi.solve(PROBLEM, data=under_feedback(0, noise, 0.0))
+        ipi.solve(PROBLEM, ipi.ICPI(), data=under_feedback(0, noise, 0.0))
     assert caught.value.solution.result == ipi.Code.UNEXCITED
 
 
@@ -159,10 +165,33 @@ def test_a_delay_is_found_on_a_nonlinear_plant_and_only_where_there_is_one():
         assert (timing.delay, timing.lag) == pytest.approx((0.01 * rows, 0), abs=0.005)
 
 
+def test_a_lag_is_refused_and_measured():
+    (log,) = chain(0, 0.002)
+    kept = np.exp(-0.01 / 0.3)
+    x = signal.lfilter([1 - kept], [1, -kept], log.x, axis=0)
+    lagging = ipi.Episode(log.t, x, log.u)
+    solution = ipi.solve(PROBLEM, ipi.ICPI(ipi.Polynomials(2)), data=lagging, throw=False)
+    assert solution.result == ipi.Code.DELAYED and "lag by" in str(solution)
+    assert solution.verdict.delay + solution.verdict.lag == pytest.approx(0.3, abs=0.04)
+
+
+def test_windows_are_short_enough_to_show_pulses_under_feedback():
+    rng, gain = np.random.default_rng(0), np.array([[60.0, 47, 12]])
+    pulses = 20 * np.sign(recordings.levels(rng, (1, 4001, 1), 100))
+    pulses *= (np.arange(4001) % 100 < 4)[:, None]
+    pulses = pulses - np.roll(pulses, 4, axis=1)
+    logs = recordings.record(recordings.exactly(CHAIN), np.zeros((1, 3)), pulses, rng, 0.002, gain)
+    small = dataclasses.replace(PROBLEM, states=ipi.Box(logs[0].x.min(0), logs[0].x.max(0)))
+    solution = ipi.solve(small, ipi.ICPI(ipi.Polynomials(2)), data=logs, throw=False)
+    assert solution.verdict.excitation > 0.2
+
+
 def test_dithered_feedback_succeeds_only_with_a_good_gain():
     outcomes = []
     for seed, dither in enumerate([0.003, 0.01, 0.03, 0.1, 0.3, 1.0]):
-        solution = ipi.solve(PROBLEM, data=under_feedback(seed, 0.02, dither), throw=False)
+        solution = ipi.solve(
+            PROBLEM, ipi.ICPI(), data=under_feedback(seed, 0.02, dither), throw=False
+        )
         outcomes.append(bool(solution.success))
         assert not solution.success or excess_cost(CHAIN, gain_of(solution)) < 0.1
     assert outcomes[-1] and not outcomes[0]
@@ -180,7 +209,9 @@ def test_logs_that_cannot_determine_the_answer_are_refused():
 
 def test_a_plant_that_cannot_be_stabilised_is_refused():
     plant = np.array([[0.2, 0, 0], [0, 0, 1], [0, -1, -1]]), CHAIN[1]
-    assert not ipi.solve(PROBLEM, data=recordings.bursts(plant, 0, 30), throw=False).success
+    assert not ipi.solve(
+        PROBLEM, ipi.ICPI(), data=recordings.bursts(plant, 0, 30), throw=False
+    ).success
 
 
 def test_evaluation():
@@ -197,8 +228,8 @@ def test_evaluation():
 
 def test_settings_are_honoured_and_answers_repeat():
     logs = chain(2, 0.01)
-    first = ipi.solve(PROBLEM, data=logs)
-    for method in (None, first.method):
+    first = ipi.solve(PROBLEM, ipi.ICPI(), data=logs)
+    for method in (ipi.ICPI(), first.method):
         np.testing.assert_array_equal(
             gain_of(ipi.solve(PROBLEM, method, data=logs)), gain_of(first)
         )
@@ -208,7 +239,7 @@ def test_settings_are_honoured_and_answers_repeat():
 
 
 def test_a_learned_controller_can_be_saved_and_exported(tmp_path):
-    solution = ipi.solve(PROBLEM, data=chain(0))
+    solution = ipi.solve(PROBLEM, ipi.ICPI(), data=chain(0))
     ipi.save(tmp_path / "controller", solution)
     expected = solution.policy(STATES)
     np.testing.assert_allclose(
@@ -225,7 +256,7 @@ def test_swing_up_from_noisy_logs_with_wrapped_angles():
         ipi.Episode(log.t, np.asarray(problem.states.wrap(log.x)), log.u)
         for log in recordings.pendulum(0, 0.01)
     ]
-    mean, upright = recordings.swing_up(ipi.solve(problem, data=logs).policy)
+    mean, upright = recordings.swing_up(ipi.solve(problem, ipi.ICPI(), data=logs).policy)
     assert mean > BEST_SWING_UP - 0.22
     assert upright > 0.95
 
@@ -250,12 +281,12 @@ def test_malformed_requests(problem, method, data, error, words):
 def test_the_logs_give_the_number_of_actions_only_if_the_problem_does_not():
     logs = ipi.Episode([0, 1], np.zeros((2, 3)), np.zeros((2, 2)))
     assert sized(PLAIN, [logs]).actions.size == 2
-    assert sized(PROBLEM, logs) is PROBLEM
+    assert sized(PROBLEM, [logs]) is PROBLEM
 
 
 def test_a_transform_is_refused():
     with pytest.raises(ValueError, match="outside the transform"):
-        jax.jit(lambda: ipi.solve(PROBLEM, data=chain(0)).error)()
+        jax.jit(lambda: ipi.solve(PROBLEM, ipi.ICPI(), data=chain(0)).error)()
 
 
 def test_no_step_crosses_a_gap_a_missing_value_or_a_reset():
@@ -278,3 +309,10 @@ def test_sensor_noise_is_measured():
     (clean,), noisy = chain(0), chain(0, 0.01)
     found = sensor_noise(read_steps(noisy, PROBLEM.states, 1), PROBLEM.states)
     np.testing.assert_allclose(found, np.std(noisy[0].x - clean.x, axis=0), rtol=0.15)
+
+
+def test_the_noise_of_a_coarse_sensor_is_measured():
+    (log,) = chain(0)
+    coarse = ipi.Episode(log.t, np.round(log.x / 0.1) * 0.1, log.u)
+    found = sensor_noise(read_steps(coarse, PROBLEM.states, 1), PROBLEM.states)
+    np.testing.assert_allclose(found, np.std(coarse.x - log.x, axis=0), rtol=0.15)

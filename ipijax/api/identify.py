@@ -1,6 +1,7 @@
 """The entry point `identify`."""
 
 import dataclasses
+from typing import Any
 
 from ipijax import logs
 from ipijax.logs.steps import read_steps
@@ -28,7 +29,8 @@ def identify(problem: Problem, data: Logs) -> Model:
         data: An `Episode` or a list of them, which may have been logged in closed loop.
 
     Raises:
-        SolveError: The logs are too short, or their actions are only a feedback of the state.
+        SolveError: The logs are too short, their actions are only a feedback of the state, or no
+            model explains them. In that last case the error's ``solution`` is the best model.
     """
     problem, evidence = evidence_of(problem, data)
     if evidence.weights > MOST_WEIGHTS:
@@ -41,6 +43,13 @@ def identify(problem: Problem, data: Logs) -> Model:
         model = evidence.model(problem.args, evidence.plant.dynamics is not None, progress)
     if not isinstance(model, Model):
         raise SolveError(f"{model.name}: {MESSAGES[model]}")
+    if not model.explains:
+        advice = "Check the dynamics, or give nearer guesses in args. " * (model.kind == "given")
+        raise SolveError(
+            f"UNEXPLAINED: No model that was tried explains the logs. {advice}A state or an input "
+            f"may be missing from them, or sampled too slowly: record it.\n{model}",
+            model,
+        )
     return model
 
 
@@ -49,9 +58,16 @@ def evidence_of(problem: Problem, data: Logs) -> tuple[Problem, Evidence]:
     episodes = as_episodes(data)
     problem = logs.sized(problem, episodes)
     if isinstance(problem, Problem):
-        problem = dataclasses.replace(problem, **dict.fromkeys(_EXTENSIONS))
+        plain: dict[str, Any] = dict.fromkeys(_EXTENSIONS)
+        problem = dataclasses.replace(problem, **plain)
     plant = trace_problem(problem)
     logs.refuse_transforms(plant)
     if plant.dynamics is not None:
         problem, plant = with_real_args(problem, plant)
-    return problem, Evidence.of(plant, read_steps(episodes, plant.states, plant.actions.size))
+    evidence = Evidence.of(plant, read_steps(episodes, plant.states, plant.actions.size))
+    if plant.dynamics is not None and not evidence.is_defined:
+        raise ValueError(
+            "The dynamics return NaN or infinity along the logs, with the numbers now in args: "
+            f"{problem.args}. The fit starts from those, so give each a rough, finite guess."
+        )
+    return problem, evidence

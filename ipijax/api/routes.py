@@ -2,12 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import cast
 
 import jax
 import numpy as np
 
 from ipijax.api.identify import evidence_of
 from ipijax.api.solution import Solution
+from ipijax.logs.verdict import LogVerdict
 from ipijax.models.choice import NEGLIGIBLE
 from ipijax.models.model import MOST_WEIGHTS, Evidence, Model
 from ipijax.models.trials import Trials
@@ -26,8 +28,6 @@ Solver = Callable[[Problem, list[Episode] | None], Solution]
 #: A regret on a model of the logs that is small beside what the model's own error may cost.
 ENOUGH = MOST_REGRET / 2
 
-# A model that misses held-out logs by this share of a state's deviation can judge nothing.
-_MOST_MISFIT = 0.15
 # With the actions' effect this uncertain, even its sign is in doubt, and no design is worth making.
 _MOST_COUPLING_ERROR = 0.6
 _USABLE = (Code.SUCCESS, Code.INACCURATE, Code.SUBOPTIMAL, Code.WRONG_REST)
@@ -51,7 +51,7 @@ def by_the_better_route(
     if not isinstance(model, Model):
         free = solver(blind, data)
         return free if free.success else _refused(free, model, None)
-    if model.misfit > _MOST_MISFIT:
+    if not model.explains:
         free = dataclasses.replace(solver(blind, data), model=model)
         return free if free.success else _refused(free, Code.UNEXPLAINED, model)
     if not model.coupling_error < _MOST_COUPLING_ERROR:
@@ -61,8 +61,9 @@ def by_the_better_route(
     if int(designed.verdict.code) not in _USABLE:
         failed = _judged(designed, model, evidence, None, tolerance)
         # Where a model explains all of the logs, its failure is the plant's.
-        free = None if model.misfit < NEGLIGIBLE else solver(blind, data)
-        return dataclasses.replace(free, model=model) if free and free.success else failed
+        if model.misfit >= NEGLIGIBLE and (free := solver(blind, data)).success:
+            return dataclasses.replace(free, model=model)
+        return failed
     loop = jax.device_get(designed.study).loop
     ensemble = Ensemble(Trials.of(model, loop, bench_of(loop.plant, designed.method)))
     with np.errstate(all="ignore"):
@@ -77,7 +78,7 @@ def by_the_better_route(
     free = solver(blind, data)
     if free.success and (rival := ensemble.outcome(free.policy.single)).agreed:
         # The ensemble favours the policy that was made for it, by up to the model's misfit.
-        allowance = model.misfit * outcome.cost * bool(free.verdict.exact)
+        allowance = model.misfit * outcome.cost * bool(cast(LogVerdict, free.verdict).exact)
         if not based.success or rival.mean_return + allowance > outcome.mean_return:
             return dataclasses.replace(free, model=model)
     return based

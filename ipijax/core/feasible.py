@@ -82,7 +82,7 @@ class Feasible(eqx.Module):
         if (sampling := self.plant.sampling) is None:
             return self.policy(now.x + lead * h * now.speed), h, now.held
         due = now.held <= 0
-        hold = jnp.where(due, sampling.whole(h - sampling.time / 2), now.held)
+        hold = jnp.where(due, sampling.nearest(h), now.held)
         u = self.policy(now.x + lead * (hold - sampling.time) * now.speed)
         h = jnp.where(h > 0, hold / jnp.maximum(jnp.round(hold / h), 1), 0)
         return jnp.where(due, u, now.action), h, hold - h

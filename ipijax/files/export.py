@@ -9,10 +9,11 @@ import numpy as np
 
 from ipijax.files.atomic import write_atomically
 from ipijax.files.capture import capture, domain_of, require_success, sample_time_of
+from ipijax.files.dialect import Dialect
 from ipijax.files.program import Program
 from ipijax.files.signature import Signature
 from ipijax.files.substitutes import in_single_precision, narrowed, within_bytes
-from ipijax.files.to_c import Dialect, to_c, to_header
+from ipijax.files.to_c import to_c, to_header
 from ipijax.files.to_numpy import to_numpy
 from ipijax.tracing.checks import as_count, require_x64
 
@@ -68,8 +69,8 @@ def export_policy(
             return to_numpy(program, [*notes, *more], signature).encode()
         return to_c(program, [*notes, *more], signature, dialect).encode()
 
-    def size(program: Program, more: Sequence[str]) -> int:
-        return max(len(source(program, more)), dialect.table_bytes(program))
+    def size(program: Program) -> int:
+        return max(len(source(program)), dialect.table_bytes(program))
 
     program, more = _chosen(solution, dialect.single, size, limit)
     write_atomically(path, source(program, more))
@@ -79,11 +80,11 @@ def export_policy(
 
 
 def _chosen(
-    solution: Any, single: bool, size: Callable[[Program, Sequence[str]], int], limit: float
+    solution: Any, single: bool, size: Callable[[Program], int], limit: float
 ) -> tuple[Program, list[str]]:
     """The program to write, and what to say of it."""
     program = capture(solution, "policy")
-    if limit < np.inf and size(narrowed(program) if single else program, ()) > limit:
+    if limit < np.inf and size(narrowed(program) if single else program) > limit:
         return within_bytes(solution, single, size, int(limit))
     return (in_single_precision(solution, program) if single else program), []
 

@@ -1,7 +1,7 @@
 """Programs that only approximate a policy, and the closed-loop trial that they must pass."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -48,7 +48,7 @@ def in_single_precision(solution: Any, program: Program) -> Program:
 
 
 def within_bytes(
-    solution: Any, single: bool, size: Callable[[Program, Sequence[str]], int], limit: int
+    solution: Any, single: bool, size: Callable[[Program], int], limit: int
 ) -> tuple[Program, list[str]]:
     """The program of a small policy that has passed its trial, and a note on how it fared."""
     trial, signature = _trial(solution), Signature.of(solution)
@@ -64,7 +64,7 @@ def within_bytes(
         return narrowed(found) if single else found
 
     def bytes_of(policy: Any) -> int:
-        return size(program(policy), ()) + _NOTE
+        return size(program(policy)) + _NOTE
 
     # Sizes are nearly linear in the weights, so two of them tell which width fits.
     imitation, small, large = Imitation(trial), _WIDTHS[-1], _WIDTHS[len(_WIDTHS) // 2]
@@ -76,7 +76,11 @@ def within_bytes(
     for policy in imitation.candidates(fitting[0] if fitting else None):
         found = program(policy)
         judged = _as_policy(solution, found, single)
-        if size(found, ()) + _NOTE <= limit and not (fault := trial.fault(judged)):
+        needed = size(found) + _NOTE
+        fault = (
+            f"the one that was trained takes {needed:,}" if needed > limit else trial.fault(judged)
+        )
+        if not fault:
             loss, kind = trial.loss(judged), "a network" if policy.radius < np.inf else "LQR"
             return found, [
                 f"To save space this is {kind}, which was judged again in closed loop:",

@@ -7,7 +7,7 @@ from ipijax.tracing.types import Action, Array, Count, Scalar
 
 
 def delayed(asked: jax.Array, k: Count, u: Action, late: Scalar) -> tuple[jax.Array, Action]:
-    """The ring of past actions with step k's in it, and the action that was asked so many steps ago.
+    """The ring of past actions with step k's in it, and the one asked so many steps ago.
 
     Before the first step, the first action is taken to have been asked all along.
     """

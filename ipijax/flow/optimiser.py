@@ -19,7 +19,7 @@ from jaxtyping import PyTree
 from ipijax.flow.field import held_step
 from ipijax.problem.goal import Units
 from ipijax.problem.plant import Plant
-from ipijax.tracing.linalg import inverse, times
+from ipijax.tracing.linalg import convex_part, inverse, times
 from ipijax.tracing.types import (
     Array,
     Scalar,
@@ -176,9 +176,11 @@ class Planner(eqx.Module):
             )(z)
             bend = h * _reward_bend(plant, z, sizes)
             jacobian, pull, bend = map(_finite, (jacobian, pull, bend))
-            bend, ahead = _convex(bend), keep * later[1]
+            bend, ahead = convex_part(bend), keep * later[1]
             if (ending := plant.ending) is not None and ending.reward is not None:
-                ahead += (keep == 0) * _convex(_finite(-jax.hessian(lambda y: ending.paid(y))(end)))
+                ahead += (keep == 0) * convex_part(
+                    _finite(-jax.hessian(lambda y: ending.paid(y))(end))
+                )
             bend += jnp.diag(last.damping * h * self.units.reward / sizes**2)
             slope = keep * times(jacobian.T, later[0]) - pull
             curvature = bend + times(jacobian.T, times(ahead, jacobian))
@@ -218,12 +220,6 @@ def _reward_bend(plant: Plant, z: Array, sizes: Array) -> Array:
     sides = jax.vmap(lambda move: cost(z + move) + cost(z - move))(jnp.diag(moves))
     secants = _finite((sides - 2 * cost(z)) / moves**2 - jnp.diagonal(hessian))
     return hessian + jnp.diag(jnp.maximum(secants, 0))
-
-
-def _convex(bend: Array) -> Array:
-    """Axes along which the cost curves down, as at the bottom of a swing, are taken as flat."""
-    convex = jnp.diagonal(bend) > 0
-    return jnp.where(convex[:, None] & convex[None, :], bend, 0)
 
 
 def _finite(values: Array) -> Array:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg, spatial
+from scipy import linalg, optimize, spatial
 
 from ipijax.interfaces.method import Method
 from ipijax.logs.actions import logged_range
@@ -23,7 +23,7 @@ _ABOVE_NOISE = 20
 _ROUNDING = 1e-9
 _CELLS = 400
 _APART = 10
-_SATURATION_PASSES = 8
+_FITTED, _FOLDS = 3000, 10
 # Long logs are sampled in so many stretches of so many steps.
 _MOST_STRETCHES, _STRETCH = 12, 4096
 # A window hides the excitation if it leaves less than this share free, and half of the most.
@@ -117,25 +117,45 @@ def _freedom(steps: Steps, box: Box, windows: np.ndarray) -> np.ndarray:
     """
     stretches = np.arange(len(steps.dt)) // _STRETCH
     steps = steps.select(np.isin(stretches, thinned(stretches[-1] + 1, _MOST_STRETCHES)))
-    some = thinned(len(steps.dt), 5000)
     z, u = embedded(steps.x[:, 0], box), logged_range(steps).normalise(steps.u[:, 0])
-    terms = np.hstack([z, powers(z)[:, : 1 + len(some) // 20]])
-    left = np.zeros(u.shape)
-    for k, action in enumerate(u.T):
-        asked = np.zeros(len(u))
-        for _ in range(_SATURATION_PASSES):
-            # An action at its limit says nothing against a feedback that asks for more.
-            used = some[((np.abs(action) < 1 - 1e-6) | (asked * action < 1))[some]]
-            asked = terms @ np.linalg.lstsq(terms[used], action[used])[0] if len(used) else asked
-        left[:, k] = action - asked.clip(-1, 1)
+    affine = np.column_stack([np.ones(len(z)), z])
+    curved = np.hstack([affine, powers(z)[:, 1 : len(z) // 20]])
+    laws = [[_saturating(action, affine), _curved(action, curved)] for action in u.T]
+    lefts = u - np.clip(np.moveaxis(np.array(laws), 0, 2), -1, 1)
 
     def share(window: float) -> float:
         tapers = slide(steps, window).matrix()
-        free, whole = (tapers @ (steps.dt[:, None] * part) for part in (left, u - u.mean(0)))
-        least = 1e-12 * np.sum((tapers @ steps.dt) ** 2) * np.eye(u.shape[1])
-        return float(np.clip(linalg.eigvalsh(free.T @ free, whole.T @ whole + least)[0], 0, 1))
+        whole, *frees = (tapers @ (steps.dt[:, None] * part) for part in (u - u.mean(0), *lefts))
+        total = whole.T @ whole + 1e-12 * np.sum((tapers @ steps.dt) ** 2) * np.eye(u.shape[1])
+        return float(np.clip(min(linalg.eigvalsh(f.T @ f, total)[0] for f in frees), 0, 1))
 
     return np.array([share(window) for window in windows])
+
+
+def _saturating(action: np.ndarray, affine: np.ndarray) -> np.ndarray:
+    """The linear feedback, through a hard or soft limit, that best gives an action in [−1, 1]."""
+    some = thinned(len(action), _FITTED)
+
+    def law(weights: np.ndarray, terms: np.ndarray) -> np.ndarray:
+        asked, (bias, straight, bent) = terms @ weights[3:], weights[:3]
+        return bias + straight * asked + bent * np.tanh(asked)
+
+    def misses(weights: np.ndarray) -> np.ndarray:
+        return law(weights, affine[some]).clip(-1, 1) - action[some]
+
+    first = np.append([0, 1, 0], np.linalg.lstsq(affine[some], action[some])[0])
+    return law(optimize.least_squares(misses, first, max_nfev=30).x, affine)
+
+
+def _curved(action: np.ndarray, terms: np.ndarray) -> np.ndarray:
+    """Likewise a sum of terms. These could follow any smooth path, so each fold is left out."""
+    fold, asked = np.arange(len(action)) * _FOLDS // len(action), np.zeros(len(action))
+    some = thinned(len(action), _FITTED)
+    some = some[np.abs(action[some]) < 1 - 1e-6]
+    for k in range(_FOLDS):
+        rows = some[fold[some] != k]
+        asked[fold == k] = terms[fold == k] @ np.linalg.lstsq(terms[rows], action[rows])[0]
+    return asked
 
 
 def free_share(steps: Steps, box: Box, time_scale: float) -> float:

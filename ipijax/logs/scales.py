@@ -43,7 +43,18 @@ def sensor_noise(steps: Steps, states: Box) -> np.ndarray:
     moves = np.cumsum(wrapped(steps.x[index, 1] - steps.x[index, 0], states), axis=1)
     squares = np.sort(np.einsum("sj,sjn->sn", weights[:, 1:], moves) ** 2, axis=0)
     # The largest are kinks where the action jumps. The least 70% of χ²₁ have mean 0.31.
-    return np.sqrt(squares[: max(round(0.7 * len(squares)), 1)].mean(0) / 0.31)
+    white = np.sqrt(squares[: max(round(0.7 * len(squares)), 1)].mean(0) / 0.31)
+    return np.maximum(white, _resolution(np.diff(moves, 2, axis=1)[:, 0]) / np.sqrt(12))
+
+
+def _resolution(bends: np.ndarray) -> np.ndarray:
+    """A sensor's least step, from second differences. A coarse one mostly repeats its reading."""
+    sizes = np.abs(bends)
+    stepped = sizes > 1e-9 * sizes.max(0)
+    least = np.min(sizes, axis=0, where=stepped, initial=np.inf)
+    # Most of its steps are of that one size, as the kinks of a smooth signal never are.
+    counted = np.sum(stepped & (sizes < 1.01 * least), axis=0)
+    return np.where(counted > np.maximum(stepped.sum(0) / 4, 20), least, 0)
 
 
 def spread(steps: Steps, states: Box) -> np.ndarray:

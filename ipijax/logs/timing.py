@@ -20,8 +20,8 @@ from ipijax.tracing.types import Numbers
 
 # A timing is believed if it leaves at most this share of some state's unexplained variance.
 _CLEAR = 0.5
-# A lag weighs the past by an exponential. These are the edges of six spans of about equal weight.
-_LAG_SPANS = -np.log(1 - np.linspace(0, 0.98, 7))
+# A lag weighs the past by an exponential. It is summed over spans with these edges.
+_LAG_SPANS = np.append(0, np.geomspace(0.2, 7, 11))
 
 
 class Timing(NamedTuple):
@@ -41,12 +41,12 @@ class Timing(NamedTuple):
 def described(delay: Numbers, lag: Numbers) -> str:
     """A delay and one lag, or one for each sensor, in words."""
     late, lags = float(np.squeeze(delay)), np.unique(lag)
-    side, lags = (
+    side, times = (
         "later" if late > 0 else "earlier",
-        numbers(lag) if len(lags) > 1 else f"{lags[0]:.3g}",
+        numbers(lag) if lags[1:].size else f"{lags[0]:.3g}",
     )
     parts = [f"actions act {abs(late):.3g} {side} than logged"] * (late != 0)
-    parts += [f"the sensors or the actuators lag by {lags}"] * bool(np.any(lag))
+    parts += [f"the sensors or the actuators lag by {times}"] * bool(np.any(lag))
     return "; ".join(parts) or "no delay or lag is seen"
 
 
@@ -74,8 +74,10 @@ class Actions:
             opens, closes = self._edges[index] - oldest, self._edges[index + 1] - newest
             return (area(closes) - area(opens)) / np.maximum(closes - opens, 1e-300)[..., None]
 
-        spans = itertools.pairwise(delay + lag * _LAG_SPANS) if lag else [(delay, delay)]
-        return centre + np.mean([mean(*span) for span in spans], axis=0)
+        if not lag:
+            return centre + mean(delay, delay)
+        means = [mean(*span) for span in itertools.pairwise(delay + lag * _LAG_SPANS)]
+        return centre + np.average(means, axis=0, weights=-np.diff(np.exp(-_LAG_SPANS)))
 
 
 def find_timing(steps: Steps, box: Box, scales: Scales) -> Timing:
@@ -89,14 +91,20 @@ def find_timing(steps: Steps, box: Box, scales: Scales) -> Timing:
     if most <= z.shape[1]:
         return Timing()
     drift = tapers @ (dt * np.hstack([z, powers(z)])[:, :most])
+    # A state that is explained to within quadrature error says nothing more.
+    floor = 1e-6 * np.mean(moves**2, axis=0) + 1e-300
 
     def unexplained(timing: np.ndarray) -> np.ndarray:
         u = actions.acting(touched, timing[0], abs(timing[1]))
         driven = action_terms(middle, u, box, action_range)[0]
         terms = np.hstack([drift, tapers @ (dt * (driven if driven.shape[1] < most else u))])
-        left = moves - terms @ np.linalg.lstsq(terms, moves, rcond=1e-10)[0]
-        # A state that is explained to within quadrature error says nothing more.
-        return np.sum(left**2 + 1e-6 * moves**2, axis=0) + 1e-300
+        weights = np.ones((len(moves), 1))
+        for _ in range(2):  # Pushes lose weight, and so do starts, whose past is not logged.
+            found = np.linalg.lstsq(weights * terms, weights * moves, rcond=1e-10)[0]
+            squares = (moves - terms @ found) ** 2
+            typical = squares.mean(0) + floor
+            weights = 1 / np.sqrt(1 + np.max(squares / typical, axis=1, keepdims=True))
+        return np.exp(np.log(squares + np.quantile(squares, 0.8, axis=0) + floor).mean(0))
 
     def misfit(timing: np.ndarray) -> float:
         return float(np.log(unexplained(timing)).sum())
@@ -105,7 +113,7 @@ def find_timing(steps: Steps, box: Box, scales: Scales) -> Timing:
     delays, lags = np.outer([0, *sizes, *-sizes], [1, 0]), np.outer(sizes[::2], [0, 1])
     best = min([*delays, *lags], key=misfit)
     reach = max(np.abs(best).max() / 3, interval / 2)
-    options = {"initial_simplex": best + reach * np.eye(3, 2), "maxfev": 40, "xatol": interval / 20}
+    options = {"initial_simplex": best + reach * np.eye(3, 2), "maxfev": 80, "xatol": interval / 20}
     best = optimize.minimize(misfit, best, method="Nelder-Mead", options=options).x
     # Noise can trade a little delay for lag, and a plain shift is the easier to mend.
     shift = np.array([best[0] + abs(best[1]), 0])

@@ -169,7 +169,7 @@ def with_freedom(verdict: LogVerdict, free: float) -> LogVerdict:
 
 
 def with_timing(verdict: LogVerdict, timing: Timing, time_scale: float) -> LogVerdict:
-    """The verdict with a clear delay and lag on record, and failed by them unless the data is poor."""
+    """The verdict with a clear delay and lag, and failed by them unless the data is poor."""
     delay, lag = timing.delay * timing.clear, timing.lag * timing.clear
     poor = int(verdict.code) in (Code.TOO_LITTLE_DATA, Code.UNEXCITED, Code.UNCOVERED)
     late = abs(delay + lag) > _MOST_DELAY * time_scale and not poor

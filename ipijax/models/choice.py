@@ -1,6 +1,7 @@
 """From logs to the model that best predicts the parts of them that it was not fitted to."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,9 +12,10 @@ from ipijax.logs.scales import Scales, spread, thinned
 from ipijax.logs.steps import Steps
 from ipijax.logs.timing import Actions, Timing
 from ipijax.models.equations import Equations
-from ipijax.models.fit import Fit, Record
+from ipijax.models.fit import Fit
+from ipijax.models.record import Record
 from ipijax.models.segments import cut
-from ipijax.models.selection import Guesses, guesses
+from ipijax.models.selection import Guesses, Motion, guessed_numbers, guesses
 from ipijax.models.terms import is_affine
 from ipijax.problem.plant import Plant
 from ipijax.search.progress import Progress
@@ -29,8 +31,6 @@ _TIME_SCALES, _MOST_GROWTH = 3.0, 3.0
 # Samples to simulate: more would sharpen the weights beyond what a controller can feel.
 _MOST_SAMPLES, _ROWS_FOR_A_TERM = 40_000, 200
 _MOST_PARTS = 8
-# Given numbers may be far off, and a long simulation with them is too wrong to mend.
-_GROWING_SHARES = (0.1, 0.3)
 _TRAINED, _UNSEEN = slice(0, None, 2), slice(1, None, 2)
 
 
@@ -49,9 +49,7 @@ def misses(fit: Fit) -> np.ndarray:
 
 def misfit(fit: Fit) -> float:
     """The greatest such miss, less what sensor noise explains."""
-    # The noise is itself an estimate, and so is the miss.
-    chance = 1.2 + 10 / np.sqrt(fit.record.segments.rows.sum())
-    return float(np.sqrt(np.maximum(misses(fit) ** 2 - chance * fit.record.noise**2, 0)).max())
+    return float(np.sqrt(fit.record.beyond_noise(fit.held_out).max()))
 
 
 def choose(
@@ -65,7 +63,11 @@ def choose(
         return None
     fits: dict[str, Fit] = {}
     best = ""
-    for kind, fit in _fits(plant, record, first, fits):
+    tried = _learned(record, first, fits)
+    if plant.dynamics is not None:
+        motion = Motion.of(steps, plant.states, timing, scales.times.min())
+        tried = itertools.chain([("given", _given(plant, record, first, motion))], tried)
+    for kind, fit in tried:
         fits[kind] = fit
         progress.stage(f"the {kind} model misses held-out logs by {misfit(fit):.2g} beyond noise")
         if kind == "network":
@@ -75,19 +77,17 @@ def choose(
         # A sparse model may explain as much as an affine one, with fewer weights.
         if given_only or (misfit(fits[best]) < NEGLIGIBLE and kind != "affine") or progress.round():
             break
+    if best == "sparse" and not fits[best].complexity[0]:  # It only has fewer affine terms.
+        best, fits["affine"] = "affine", fits.pop("sparse")
     return Choice(fits[best], best, {name: misfit(fit) for name, fit in fits.items()})
 
 
-def _fits(
-    plant: Plant, record: Record, first: Guesses, earlier: dict[str, Fit]
-) -> Iterator[tuple[str, Fit]]:
+def _learned(record: Record, first: Guesses, earlier: dict[str, Fit]) -> Iterator[tuple[str, Fit]]:
     blank, timing = first.equations, {"delay": 1, "lag": 1, "lags": 1}
     like = blank.weights
-    if plant.dynamics is not None:
-        yield "given", _given(plant, record, blank, like.like(first.affine).delay)
     affine = blank.affine
     fit = Fit.begun(record, blank.with_weights(first.affine), like.filled(terms=affine, **timing))
-    yield "affine", fit.converged().pruned(terms=np.array([not term for term in blank.terms]))
+    yield "affine", _simplified(fit, np.array([not term for term in blank.terms]))
 
     sparse = like.like(first.sparse)
     rubbing = [
@@ -102,10 +102,10 @@ def _fits(
         widths=np.isin(np.arange(len(like.widths)), rubbing),
         **timing,
     )
-    fit = Fit.begun(record, blank.with_weights(first.sparse), free).converged()
-    # Where one block alone shows a term, the jackknife doubts it, though it may be needed.
-    both = {"few": fit.pruned(terms=True, divisors=True), "all": fit.pruned()}
-    yield "sparse", both[_best(both)]
+    yield (
+        "sparse",
+        _simplified(Fit.begun(record, blank.with_weights(first.sparse), free), ~affine, True),
+    )
 
     base = earlier[_best({kind: earlier[kind] for kind in ("affine", "sparse")})]
     outer = (np.arange(like.outer.shape[1])[:, None] == 0) | (blank.known is None)
@@ -117,17 +117,28 @@ def _fits(
     yield "network", Fit.begun(record, trained.equations, free).converged()
 
 
-def _given(plant: Plant, record: Record, blank: Equations, delay: Array) -> Fit:
-    """The user's dynamics, with their numbers fitted along ever longer simulations."""
-    affine = tuple(filter(is_affine, blank.terms))
+def _given(plant: Plant, record: Record, first: Guesses, motion: Motion) -> Fit:
+    """The user's dynamics, with their numbers fitted."""
+    blank = first.equations
+    affine, late = tuple(filter(is_affine, blank.terms)), blank.weights.like(first.affine)
     equations = Equations.blank(blank.coordinates, affine, plant, blank.speeds, blank.time_scale)
     like = equations.weights
-    equations = equations.with_weights(like.filled(delay=delay))
-    for share in _GROWING_SHARES:
-        short = dataclasses.replace(record, segments=record.segments.shortened(share))
-        equations = Fit.begun(short, equations, like.filled(numbers=1)).converged().equations
+    equations = equations.with_weights(like.filled(delay=late.delay, lag=late.lag))
     free = like.filled(numbers=1, delay=1, lag=1, lags=1)
-    return Fit.begun(record, equations, free).converged().pruned()
+    return _simplified(Fit.begun(record, guessed_numbers(equations, motion), free), False)
+
+
+def _simplified(begun: Fit, *needless: np.ndarray | bool) -> Fit:
+    """The fit without what it does not need, for each of these sets of terms that may be dropped.
+
+    Standard errors mislead where one block alone shows a term, or where a lag nearly equals a pole,
+    so held-out simulation has the last word.
+    """
+    fit = begun.converged()
+    options = [fit.pruned(terms=terms, divisors=True) for terms in needless]
+    options += [fit.pruned(terms=needless[0], divisors=True, lag=False)]
+    named = {str(k): option for k, option in enumerate(options)}
+    return named[_best(named)]
 
 
 def _best(fits: dict[str, Fit], blocks: slice = slice(None)) -> str:

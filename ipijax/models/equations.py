@@ -88,8 +88,8 @@ class Equations(eqx.Module):
         coordinates: Coordinates,
         terms: tuple[Term, ...],
         known: Plant | None,
-        speeds: np.ndarray,
-        time_scale: float,
+        speeds: Array,
+        time_scale: Scalar,
     ) -> Self:
         """The equations with every weight zero."""
         n, m, angles = len(speeds), len(coordinates.origin) - len(speeds), sum(coordinates.periodic)
@@ -140,7 +140,7 @@ class Equations(eqx.Module):
 
     @property
     def lags(self) -> Array:
-        return self.time_scale * (self.weights.lag + self.weights.lags)
+        return self.time_scale * (self.weights.lag[..., None] + self.weights.lags)
 
     def with_weights(self, vector: Array) -> Self:
         return dataclasses.replace(self, weights=self.weights.like(vector))

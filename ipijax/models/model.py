@@ -11,13 +11,15 @@ from jaxtyping import PyTree
 from scipy import optimize
 
 from ipijax.logs.excitation import LEAST_FREE, free_share
-from ipijax.logs.scales import Scales, spread
+from ipijax.logs.scales import Scales, spread, thinned
 from ipijax.logs.steps import Steps
 from ipijax.logs.target import find_target
 from ipijax.logs.timing import described, find_timing
 from ipijax.models.choice import choose, misses
+from ipijax.models.ensemble import ensemble
 from ipijax.models.equations import Equations
-from ipijax.models.segments import cleaned
+from ipijax.models.segments import FEWEST_STEPS, cleaned
+from ipijax.models.selection import known_rates
 from ipijax.models.text import written
 from ipijax.problem.plant import Plant
 from ipijax.problem.problem import Problem, labels_of, real_arrays, with_numbers
@@ -30,6 +32,8 @@ from ipijax.verdict.result import Code
 #: The most weights of an affine model, or numbers in ``args``. Time goes as their square.
 MOST_WEIGHTS = 600
 
+# A model that misses held-out logs by this share of a state's deviation can judge nothing.
+_MOST_MISFIT = 0.15
 # A plant rests at an undiscounted goal unless its speed there is over so many deviations of the
 # ensemble, and over this share of its typical speed.
 _DEVIATIONS, _SLOW, _ROUNDING = 4, 0.02, 1e-14
@@ -43,7 +47,7 @@ class Model(eqx.Module):
         dynamics: ``dynamics(x, u, args)`` for a `Problem`, without the delay and the lags. It holds
             its own numbers, and ignores ``args``.
         kind: "given" for the problem's own dynamics; otherwise "affine", "sparse" or "network".
-        args: The problem's, with the fitted numbers if the kind is "given".
+        args: If the kind is "given", the problem's with the fitted numbers.
         errors: For each state, the rms miss in held-out simulation, in the state's own unit.
         noise: That of its sensor's white noise, which is a part of the miss.
         error: The greatest of those misses, as a share of the state's standard deviation.
@@ -88,6 +92,10 @@ class Model(eqx.Module):
     @property
     def misfit(self) -> float:
         return float(self.misfits[self.kind])
+
+    @property
+    def explains(self) -> bool:
+        return self.misfit <= _MOST_MISFIT
 
     def stated_in(self, problem: Problem) -> Problem:
         """The problem with this model in place of its dynamics, and with the fitted ``args``."""
@@ -146,6 +154,13 @@ class Evidence:
         return free_share(self.steps, self.plant.states, self.scales.times.min())
 
     @property
+    def is_defined(self) -> bool:
+        """Whether the plant's own dynamics are finite at most of the logged points."""
+        some = np.resize(thinned(len(self.steps.dt), _PROBES), _PROBES)
+        rates = known_rates(self.plant, self.steps.x[some, 0], self.steps.u[some, 0])
+        return bool(np.isfinite(rates).all(axis=1).mean() > 0.5)
+
+    @property
     def weights(self) -> int:
         """Those of the smallest model."""
         n, m, given = self.plant.states.size, self.plant.actions.size, self.plant.dynamics
@@ -154,6 +169,8 @@ class Evidence:
     def model(self, args: PyTree, given_only: bool, progress: Progress) -> Model | Code:
         """The best model, or why the logs give none."""
         plant, steps, scales = self.plant, self.steps, self.scales
+        if len(steps.dt) < FEWEST_STEPS:
+            return Code.TOO_LITTLE_DATA
         if self.excitation < LEAST_FREE and (plant.coupling is None or plant.dynamics is not None):
             return Code.UNEXCITED
         if np.any(spread(steps, plant.states) <= 2 * scales.noise):
@@ -163,13 +180,13 @@ class Evidence:
         if found is None:
             return Code.TOO_LITTLE_DATA
         fit, record = found.fit, found.fit.record
-        full, members, given = fit.equations, fit.ensemble(), found.kind == "given"
+        full, members, given = fit.equations, ensemble(fit), found.kind == "given"
         if plant.discount_rate == 0 and not given:
             full, members = self._resting(full, members)
         return Model(
             dynamics=full.trimmed(),
             kind=found.kind,
-            args=with_numbers(args, np.asarray(full.changes)) if given else args,
+            args=with_numbers(args, np.asarray(full.changes)) if given else None,
             errors=misses(fit) * record.sizes,
             noise=scales.noise,
             error=np.array(misses(fit).max()),
@@ -192,7 +209,7 @@ class Evidence:
         with np.errstate(all="ignore"):
             return np.sqrt(np.mean((others - own) ** 2) / np.mean(own**2))
 
-    def _resting(self, equations: Equations, members: Array) -> tuple[Equations, Array]:
+    def _resting(self, equations: Equations, members: np.ndarray) -> tuple[Equations, np.ndarray]:
         """Without a discount the plant must rest where the reward peaks, which no fit quite does.
 
         If the logs allow it, each model's constants are moved so that it does.

@@ -14,23 +14,24 @@ from ipijax.tracing.types import Array
 
 # Faster logs are averaged down to this many rows in a time scale, which moves a fit by about 1e-5.
 _ROWS_IN_A_TIME_SCALE = 100
-# A sample is a glitch if it lies this many deviations and typical steps from its neighbours' median.
+# A glitch lies this many deviations and typical steps from the median of its neighbours.
 _GLITCH = 4
 _FEWEST_ROWS, _MOST_ROWS = 4, 512
 # Blocks are left out in turn. Short logs have fewer, so that their segments stay long.
 _FEWEST_BLOCKS, _MOST_BLOCKS = 6, 12
+FEWEST_STEPS = _FEWEST_BLOCKS * _FEWEST_ROWS
 
 
 class Segments(NamedTuple):
     """Pieces of the logs, dealt in order into B blocks of S, and padded to L steps of no length.
 
     Attributes:
-        index: (B, S, L) the steps.
+        steps: (B, S, L) the steps.
         dt: (B, S, L) their lengths.
         x: (B, S, L + 1, n) the states, with angles unwrapped.
     """
 
-    index: np.ndarray
+    steps: np.ndarray
     dt: Array
     x: Array
 
@@ -44,11 +45,6 @@ class Segments(NamedTuple):
         dt = np.zeros(self.dt.shape)
         dt[blocks] = self.dt[blocks]
         return self._replace(dt=dt)
-
-    def shortened(self, share: float) -> "Segments":
-        """The first part of each."""
-        kept = np.arange(self.dt.shape[2]) < np.maximum(share * self.rows, _FEWEST_ROWS)[..., None]
-        return self._replace(dt=self.dt * kept)
 
 
 def cleaned(steps: Steps, box: Box, scales: Scales) -> Steps:
@@ -103,7 +99,8 @@ def cut(steps: Steps, duration: float, skipped: float, most: int) -> Segments | 
     """
     edges, firsts, ends = np.append(0, np.cumsum(steps.dt)), steps.bounds[:-1], steps.bounds[1:]
     firsts = np.minimum(np.searchsorted(edges, edges[firsts] + skipped), (firsts + ends) // 2)
-    lengths, rows, pieces = edges[ends] - edges[firsts], ends - firsts, []
+    lengths, rows = edges[ends] - edges[firsts], ends - firsts
+    pieces: list[tuple[int, int]] = []
     least = np.maximum(_FEWEST_BLOCKS * lengths / lengths.sum() - 1e-9, rows / _MOST_ROWS)
     counts = np.minimum(
         np.maximum(np.round(lengths / duration), np.ceil(least)), rows // _FEWEST_ROWS
@@ -117,7 +114,7 @@ def cut(steps: Steps, duration: float, skipped: float, most: int) -> Segments | 
     wanted = max(int(most / np.ptp(table, axis=1).mean()), _MOST_BLOCKS)
     blocks = np.array_split(table[thinned(len(table), wanted)], min(len(table), _MOST_BLOCKS))
     padded = [np.pad(block, ((0, bucket(len(blocks[0])) - len(block)), (0, 0))) for block in blocks]
-    first, end = np.moveaxis(padded, 2, 0)[..., None]
+    first, end = np.moveaxis(np.array(padded), 2, 0)[..., None]
     index = first + np.arange(-(-length // 16) * 16)
     used, index = index < end, np.minimum(index, np.maximum(end - 1, 0))
     x = np.concatenate([steps.x[first, 0], steps.x[index, 1]], axis=2)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
 from ipijax.flow.solvers import march
 from ipijax.models.equations import Equations, sensed
@@ -50,11 +51,11 @@ class Normal(NamedTuple):
         follows: (B, S, 2n, P) its derivative in the weights.
     """
 
-    squares: Array
-    curvature: Array
-    slope: Array
-    start: Array
-    follows: Array
+    squares: np.ndarray
+    curvature: np.ndarray
+    slope: np.ndarray
+    start: np.ndarray
+    follows: np.ndarray
 
 
 @compiled_with("parts")
@@ -74,7 +75,7 @@ def normal_equations(
     """
 
     def block(own: tuple[Array, Stretch]) -> Normal:
-        def one(stretch: Stretch) -> tuple[Array, ...]:
+        def one(stretch: Stretch) -> PyTree:
             misses, slopes = _misses(equations, own[0], free, stretch, sizes, parts)
             return _projected(stretch, misses, slopes, typical)
 
@@ -91,7 +92,7 @@ def _misses(
     """The readings less the logs, and their derivatives in the start and in the free weights."""
     n, count, delay = len(sizes), len(free), equations.weights.delay
 
-    def step(y: Array, now: tuple[Scalar, Array, Array]) -> tuple[Array, Array]:
+    def step(y: PyTree, now: tuple[Scalar, Array, Array]) -> tuple[PyTree, Array]:
         def rates(x: Array, weights: Array) -> tuple[Array, Array]:
             model = equations.with_weights(weights)
             return (model(x, now[1] + now[2] * (model.weights.delay - delay)),) * 2

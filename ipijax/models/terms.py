@@ -102,7 +102,7 @@ class Coordinates(eqx.Module):
 
     def unit(self, term: Term) -> float:
         """What the term is divided by, beside the same product in the logs' own units."""
-        return math.prod(self.size[self.place(f)] for f in term if f.kind in ("x", "u"))
+        return float(np.prod([self.size[self.place(f)] for f in term if f.kind in ("x", "u")]))
 
     def place(self, factor: Factor) -> int:
         return factor.axis + len(self.periodic) * (factor.kind == "u")

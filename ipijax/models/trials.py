@@ -1,19 +1,21 @@
 """A policy in closed loop with every member of an ensemble, each with its delay and its lags."""
 
 import dataclasses
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ipijax.core.slopes import Loop
+from ipijax.critics.improvement.regulated import Regulated
 from ipijax.flow.delay import delayed
 from ipijax.flow.field import held_step
 from ipijax.models.equations import Equations, sensed
 from ipijax.models.late import Anticipating, Corrected
 from ipijax.models.model import Model
 from ipijax.problem.plant import Plant
+from ipijax.problem.regulator import Regulator
 from ipijax.search.training import linearised
 from ipijax.tracing.arrays import scatter
 from ipijax.tracing.compiler import compiled_with
@@ -27,6 +29,10 @@ _PATIENCE, _ARRIVED, _LAST_SHARE = 4, 0.02, 0.25
 # Steps in the plant's time scale, and in the quickest time constant of its feedback.
 _IN_A_TIME_SCALE, _IN_A_FEEDBACK = 8, 4
 _FEWEST_STEPS, _MOST_STEPS, _RING = 400, 20_000, 256
+
+
+def regulator_of(loop: Loop) -> Regulator:
+    return cast(Regulated, loop.policy).regulator
 
 
 class Runs(NamedTuple):
@@ -65,7 +71,7 @@ class Trials:
         )
         late = max(model.delay, 0) + model.lag.max()
         duration = _PATIENCE * (max(float(arrival), time) + 4 * late)
-        linear = jax.device_get(linearised(bench.plant, loop.policy.regulator))
+        linear = jax.device_get(linearised(bench.plant, regulator_of(loop)))
         rate = np.abs(np.linalg.eigvals(np.nan_to_num(linear.feedback))).max()
         wanted = duration * max(
             _IN_A_TIME_SCALE / time * (not loop.two_speed), _IN_A_FEEDBACK * rate
@@ -81,7 +87,7 @@ class Trials:
         """The designed policy, looking ahead by this share of the model's delay and lags."""
         lead, regulator = (
             share * (max(self.model.delay, 0) + self.model.lag),
-            self.loop.policy.regulator,
+            regulator_of(self.loop),
         )
         slope = regulator.gain @ (lead[:, None] * np.nan_to_num(self.coupling))
         relaxation = np.linalg.pinv(np.eye(len(slope)) * (2 - regulator.exists) + slope)

@@ -9,7 +9,7 @@ import numpy as np
 from ipijax.logs.excitation import coverage
 from ipijax.logs.steps import Steps
 from ipijax.models.model import Model
-from ipijax.models.trials import Runs, Trials
+from ipijax.models.trials import Runs, Trials, regulator_of
 from ipijax.problem.box import Box
 from ipijax.problem.plant import Plant
 from ipijax.tracing.arrays import numbers
@@ -107,7 +107,7 @@ class EnsembleVerdict(Verdict):
             agreed = f"all hold every start; mean costs differ by {self.disagreement:.1%}"
             lost = f"{self.losing:.0%} of the models that fit the logs lose some start"
             lines += [("ensemble", lost if self.losing else f"of the models that fit, {agreed}")]
-        lead = f"by {numbers(self.lead)}, for the delay and the lags"
+        lead = f"by {numbers(self.lead)}, which does best against the delay and the lags"
         shown = ("regret", "beaten", "closed loop", "rest")
         designed = [(a, f"on the model, {b}") for a, b in self.designed.lines(domain) if a in shown]
         return lines + [("anticipates", lead)] * bool(self.lead.any()) + designed
@@ -126,8 +126,8 @@ class Ensemble:
         self._plain = trials.anticipating(0.0) if self._late else trials.loop.policy
         self._runs = trials.run(self._plain)
         self._designed = Runs._make(part[0] for part in self._runs)
-        first = _rewards(trials.loop.plant, trials.starts, trials.loop.policy.regulator.action)
-        self._shortfall = np.nanmean(np.abs(np.asarray(first) - self._designed.last))
+        first = _rewards(trials.loop.plant, trials.starts, regulator_of(trials.loop).action)
+        self._shortfall = np.mean(np.abs(np.nan_to_num(np.asarray(first) - self._designed.last)))
 
     def outcome(self, policy: Policy) -> Outcome:
         runs = self._runs if policy is self._plain else self.trials.run(policy)
@@ -138,8 +138,8 @@ class Ensemble:
         return Outcome(bool(held[1].all()), 1 - held[2:].all(1).mean(), runs.returns[2:])
 
     def best(self, value: StateFunction, error: float) -> Tried:
-        """The designed policy with the lead that does best, given its value and that one's error."""
-        policy, lead = self.trials.loop.policy, np.zeros(self.trials.starts.shape[1])
+        """The designed policy with the lead that does best, given its value and its error."""
+        policy, lead = self.trials.loop.policy, 0 * self.trials.model.lag
         best, tried, claimed = self.outcome(self._plain), self._plain, self._designed.returns
         for share in _LEADS[1:] * self._late:
             other = self.trials.anticipating(share)
@@ -147,7 +147,7 @@ class Ensemble:
             # A lead makes the policy dearer to run, so it must gain something.
             gains = outcome.mean_return > best.mean_return + 1e-3 * best.cost
             if (outcome.holds, -outcome.losing, gains) > (best.holds, -best.losing, False):
-                policy, tried, lead, best = other, other, other.lead, outcome
+                policy, tried, lead, best = other, other, np.asarray(other.lead), outcome
             elif best.agreed:
                 break
         if self._late and best.holds:

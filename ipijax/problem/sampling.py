@@ -25,6 +25,10 @@ class Sampling(eqx.Module):
         """Each rounded up to a whole number of samples."""
         return self.time * jnp.maximum(jnp.ceil(durations / self.time - _ROUNDING), 1)
 
+    def nearest(self, durations: Array) -> Array:
+        """Each rounded to the nearest whole number of samples, and at least one."""
+        return self.whole(durations - self.time / 2)
+
 
 def next_sample(t: Array, period: Scalar) -> tuple[Flag, Scalar]:
     """Whether a sample is due at this time, and when the one after it is."""

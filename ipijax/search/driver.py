@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from ipijax.critics import Polynomials
-from ipijax.critics.improvement.regulated import unregulated
+from ipijax.critics.improvement.regulated import WIDE_HANDOVER, unregulated
 from ipijax.flow.paths import Paths
 from ipijax.interfaces.method import Method
 from ipijax.problem.regulator import RiccatiValue
@@ -31,8 +31,6 @@ from ipijax.search.unbounded import is_unbounded
 from ipijax.verdict.bench import Bench
 from ipijax.verdict.judge import MOST_REGRET
 from ipijax.verdict.result import Code
-
-_WIDE_HANDOVER = 1 / 8
 
 
 class Search:
@@ -149,7 +147,7 @@ class Search:
         best = found = self._contest(found)
         policy, plan = found.policy, found.method.plan
         if policy.regulator.exists and plan.handover is None and plan.stand_in is None:
-            for radius in (_WIDE_HANDOVER, policy.radius / 8):
+            for radius in (WIDE_HANDOVER, policy.radius / 8):
                 if not admissible(best) or best.verdict.local_regret <= MOST_REGRET / 2:
                     break
                 other = found._replace(

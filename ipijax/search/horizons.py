@@ -38,6 +38,8 @@ def looking_ahead(task: Task, best: Attempt, progress: Progress) -> Attempt:
     coarse = not task.plant.conditions or (best.run is not None and not best.method.basis.linear)
     for rate in _STEP_RATES:
         horizon = _horizon(best, task.plant, duration, rate, whole=True)
+        if tried and horizon.steps == getattr(tried[-1].method.plan.horizon, "steps", 0):
+            break  # It takes one step a sample already.
         tried += [judged(task, best._replace(method=best.method.with_plan(horizon=horizon)))]
         progress.stage(f"value looks ahead {horizon.steps} steps: error {error(tried[-1]):.2g}")
         aim = task.tolerance / (1 if rate > _STEP_RATES[0] else 2 if coarse else _FINER)

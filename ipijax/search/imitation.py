@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from ipijax.critics import Network
-from ipijax.critics.improvement.regulated import Regulated, regulated
+from ipijax.critics.improvement.regulated import WIDE_HANDOVER, Regulated, regulated
 from ipijax.fitters.soap import descend, scheduled_rate, soap_state
 from ipijax.problem.box import Box
 from ipijax.tracing.arrays import chunked_map, clip, scatter
@@ -30,7 +30,6 @@ _SPREAD, _VISITED, _JOLTS = 2**14, 3 * 2**14, np.array([0.0, 0.003, 0.01, 0.04])
 _ROUNDING = 0.01
 # Weights are whole numbers up to this, and so take two bytes in memory and about four in C.
 _LEVELS = 2047
-_WIDE_HANDOVER = 1 / 8
 
 
 class _Rounded(eqx.Module):
@@ -116,7 +115,7 @@ class Imitation:
 
     def _best_handover(self, policy: Regulated) -> tuple[Regulated, float]:
         regulator = policy.regulator
-        widest = np.minimum(_WIDE_HANDOVER, regulator.reach) * regulator.exists
+        widest = np.minimum(WIDE_HANDOVER, regulator.reach) * regulator.exists
         radii = {float(policy.radius), float(widest), float(widest) / 4}
         options = [dataclasses.replace(policy, radius=np.array(radius)) for radius in sorted(radii)]
         losses = np.nan_to_num([self.trial.loss(option) for option in options], nan=np.inf)

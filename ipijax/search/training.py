@@ -115,7 +115,7 @@ def for_optimised_windows(plant: Plant, method: Method, scales: Survey) -> Metho
     if integrator == "rk4" and method.window is None:
         step = xp.minimum(step, _STABLE * time)
     if plant.sampling and not is_traced((step, plant.sampling)):  # Never a longer one than need be.
-        step = np.asarray(plant.held(step - plant.sampling.time / 2))
+        step = np.asarray(plant.sampling.nearest(step))
     # The value of a typical start is about its cost over two time constants.
     cost = jnp.where(linear.cost > 0, linear.cost, scales.units.reward)
     network = dataclasses.replace(

@@ -117,6 +117,12 @@ def damped_solve(jacobian: Array, right: Array, damping: Array) -> Array:
     return back_substitute(table[:n, :n], table[:n, n:]).reshape(n, *right.shape[1:])
 
 
+def convex_part(bend: Array) -> Array:
+    """Axes along which the cost curves down, as at the bottom of a swing, are taken as flat."""
+    convex = jnp.diagonal(bend) > 0
+    return jnp.where(convex[:, None] & convex[None, :], bend, 0)
+
+
 class _Iterate(NamedTuple):
     point: Array
     trial: Array

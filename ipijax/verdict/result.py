@@ -132,11 +132,11 @@ MESSAGES = {
         "discount, the plant must also be able to rest where the reward is zero."
     ),
     Code.DELAYED: (
-        "The actions reach the logged state later or earlier than their rows say; see verdict.delay "
-        "and verdict.lag. If the columns are out of step, move the actions down by the delay over "
-        "the sampling interval, in rows. If the plant itself is late, name no method, so that a "
-        "model allows for it. If that fails too, raise the cost of the actions to slow the loop, or "
-        "log the lagging actuator or the sensor's rate as a further state."
+        "The actions reach the logged state later or earlier than their rows say; see "
+        "verdict.delay and verdict.lag. If the columns are out of step, move the actions down by "
+        "the delay over the sampling interval, in rows. If the plant itself is late, name no "
+        "method, so that a model allows for it. If that fails too, raise the cost of the actions "
+        "to slow the loop, or log the lagging part as a further state."
     ),
     Code.RUNAWAY: (
         "The solver failed, and its policy is not admissible or not safe: the state runs away, "

@@ -8,6 +8,7 @@ from ipijax.critics import Critic
 from ipijax.critics.improvement.maximiser import Maximiser, expansion
 from ipijax.flow.field import held_step
 from ipijax.problem.plant import Plant
+from ipijax.tracing.linalg import convex_part
 from ipijax.tracing.types import Action, Parameters, Scalar, State
 
 
@@ -35,8 +36,7 @@ class HeldGreedy(eqx.Module):
 
         def improved(_: int, about: Action) -> Action:
             slope, bend = expansion(later, about)
-            concave = jnp.diagonal(bend) < 0
-            bend = jnp.where(concave[:, None] & concave[None, :], bend, 0)
+            bend = -convex_part(-bend)
             return self.maximiser(
                 lambda u: plant.reward(x, u) + (slope + bend @ (u - about) / 2) @ (u - about),
                 max(plant.reward.formula.degree(1), 2),

@@ -21,8 +21,11 @@ from ipijax.tracing.types import (
     State,
 )
 
-# Distances from the goal at which to compare the two policies, in half-widths of the box.
-_RADII = 2.0 ** -np.arange(3.0, 21)
+#: The greatest distance from the goal at which LQR takes over, in half-widths of the box.
+WIDE_HANDOVER = 1 / 8
+
+# Distances from the goal at which to compare the two policies.
+_RADII = WIDE_HANDOVER * 2.0 ** -np.arange(18.0)
 # LQR's loss goes as the square of its error, so within this share it costs little.
 _AGREEMENT = 0.3
 
