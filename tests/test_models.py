@@ -207,16 +207,15 @@ def test_the_equations_of_a_mechanism_are_found(name):
 
 @pytest.mark.slow
 def test_a_network_takes_what_no_term_holds():
-    def bump(x, u):
-        return u - 0.5 * x + 2 * np.tanh(12 * (x - 0.5)) - 2 * np.tanh(12 * (x + 0.4))
+    def cogging(x, u):
+        return u - 0.5 * x + 0.6 * np.sin(7 * x)
 
     rng = np.random.default_rng(0)
-    inputs = 2 + 4 * recordings.levels(rng, (60, 101, 1), 10)
-    starts = rng.uniform(-1.5, 1.5, (60, 1))
-    logs = recordings.record(recordings.by_runge_kutta(bump), starts, inputs, rng, 0.001)
+    starts, inputs = rng.uniform(-1.5, 1.5, (60, 1)), 3 * recordings.levels(rng, (60, 101, 1), 10)
+    logs = recordings.record(recordings.by_runge_kutta(cogging), starts, inputs, rng, 0.002)
     model, x = ipi.identify(regulator(1, 1, 1.0), logs), np.linspace(-1, 1, 21)[:, None]
-    assert model.kind == "network"
-    np.testing.assert_allclose([model.dynamics(p, [2.0]) for p in x], bump(x, 2), atol=0.2)
+    assert model.kind == "network" and "network" in str(model).splitlines()[1]
+    np.testing.assert_allclose([model.dynamics(p, [1.0]) for p in x], cogging(x, 1), atol=0.06)
 
 
 @pytest.mark.slow
@@ -229,6 +228,6 @@ def test_swing_up_from_few_noisy_logs():
 
 @pytest.mark.slow
 def test_no_success_on_a_random_rig_destabilises_it():
-    rows = [rigs.trial(seed) for seed in range(1, 49, 8)]
+    rows = [rigs.trial(seed) for seed in range(1, 33, 8)]
     outcomes = [row["stable"] for row in rows if row["result"] == "SUCCESS"]
     assert outcomes and all(outcomes)

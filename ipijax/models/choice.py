@@ -1,6 +1,5 @@
 """From logs to the model that best predicts the parts of them that it was not fitted to."""
 
-import dataclasses
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,10 +11,11 @@ from ipijax.logs.scales import Scales, spread, thinned
 from ipijax.logs.steps import Steps
 from ipijax.logs.timing import Actions, Timing
 from ipijax.models.equations import Equations
-from ipijax.models.fit import Fit
+from ipijax.models.fit import EXPECTED, Fit
+from ipijax.models.motion import Motion, guessed_numbers, trained
 from ipijax.models.record import Record
 from ipijax.models.segments import cut
-from ipijax.models.selection import Guesses, Motion, guessed_numbers, guesses
+from ipijax.models.selection import Guesses, guesses
 from ipijax.models.terms import is_affine
 from ipijax.problem.plant import Plant
 from ipijax.search.progress import Progress
@@ -31,7 +31,7 @@ _TIME_SCALES, _MOST_GROWTH = 3.0, 3.0
 # Samples to simulate: more would sharpen the weights beyond what a controller can feel.
 _MOST_SAMPLES, _ROWS_FOR_A_TERM = 40_000, 200
 _MOST_PARTS = 8
-_TRAINED, _UNSEEN = slice(0, None, 2), slice(1, None, 2)
+_UNSEEN = slice(1, None, 2)
 
 
 class Choice(NamedTuple):
@@ -63,9 +63,9 @@ def choose(
         return None
     fits: dict[str, Fit] = {}
     best = ""
-    tried = _learned(record, first, fits)
+    motion = Motion.of(steps, plant.states, timing, scales.times.min() / 2)
+    tried = _learned(record, first, motion)
     if plant.dynamics is not None:
-        motion = Motion.of(steps, plant.states, timing, scales.times.min())
         tried = itertools.chain([("given", _given(plant, record, first, motion))], tried)
     for kind, fit in tried:
         fits[kind] = fit
@@ -82,7 +82,7 @@ def choose(
     return Choice(fits[best], best, {name: misfit(fit) for name, fit in fits.items()})
 
 
-def _learned(record: Record, first: Guesses, earlier: dict[str, Fit]) -> Iterator[tuple[str, Fit]]:
+def _learned(record: Record, first: Guesses, motion: Motion) -> Iterator[tuple[str, Fit]]:
     blank, timing = first.equations, {"delay": 1, "lag": 1, "lags": 1}
     like = blank.weights
     affine = blank.affine
@@ -107,14 +107,14 @@ def _learned(record: Record, first: Guesses, earlier: dict[str, Fit]) -> Iterato
         _simplified(Fit.begun(record, blank.with_weights(first.sparse), free), ~affine, True),
     )
 
-    base = earlier[_best({kind: earlier[kind] for kind in ("affine", "sparse")})]
-    outer = (np.arange(like.outer.shape[1])[:, None] == 0) | (blank.known is None)
-    free = like.filled(outer=outer)
-    free[base.free] = 1
-    # A step cannot take a block out of the first layer, so that layer never sees the odd blocks.
-    half = dataclasses.replace(record, segments=record.segments.of_blocks(_TRAINED))
-    trained = Fit.begun(half, base.equations, free + like.filled(inner=1)).converged()
-    yield "network", Fit.begun(record, trained.equations, free).converged()
+    if len((seen := motion.avoiding(record.segments.steps[_UNSEEN])).steps):
+        outer = (np.arange(like.outer.shape[1])[:, None] == 0) | (blank.known is None)
+        terms = (sparse.terms != 0) | affine
+        # A step cannot take a block out of the first layer, so that never sees the odd blocks.
+        expected = like.filled(terms=terms, outer=outer, inner=1) * like.filled(**EXPECTED)
+        network = trained(blank.with_weights(first.affine), seen, expected)
+        free = like.filled(terms=terms, outer=outer, **timing)
+        yield "network", Fit.begun(record, network, free).converged().pruned(terms=~affine)
 
 
 def _given(plant: Plant, record: Record, first: Guesses, motion: Motion) -> Fit:

@@ -11,7 +11,7 @@ from ipijax.models.record import Record
 from ipijax.models.shooting import Normal
 
 #: How large each kind of weight is believed to be before the logs are seen.
-EXPECTED = {"numbers": 10, "terms": 30, "divisors": 1, "widths": 1, "reach": 1.5, "inner": 1}
+EXPECTED = {"numbers": 10, "terms": 30, "divisors": 1, "widths": 1, "reach": 1.5, "inner": 10}
 EXPECTED |= {"outer": 1, "delay": 1, "lag": 1, "lags": 0.3}
 # A weight is kept if it is so many standard errors from zero. Errors are at least of these sizes.
 _SIGNIFICANT, _NEGLIGIBLE = 3.0, {"terms": 3e-6, "divisors": 1e-4, "delay": 1e-3, "lag": 1e-3}
@@ -54,14 +54,18 @@ class Fit:
 
     def converged(self) -> "Fit":
         """By the method of Levenberg and Marquardt."""
-        fit, damping, rows = self, 1e-8, self.record.segments.rows.sum()
+        fit, damping, rows = self, 1e-8, self.record.segments.rows
+        pace = np.ones((*rows.shape, 1))
         for _ in range(_MOST_STEPS):
             loss, typical = fit._quadratic(), fit.record.typical(fit.normal.squares)
-            step = loss.step(damping)
-            trial = fit._moved(loss.offset + step, fit.free)
+            trial = fit._moved(loss.offset + loss.step(damping), fit.free, pace)
             gain = fit._loss(typical) - trial._loss(typical)
+            # A segment that did worse moves its start more warily, or that could swing for ever.
+            ratios = (trial.normal.actual + typical) / (fit.normal.actual + typical)
+            worse = ratios.prod(axis=2, keepdims=True) > 1.1
+            pace = np.where(worse, pace / 4, np.minimum(2 * pace, 1))
             fit, damping = (trial, damping / 10) if gain > 0 else (fit, max(30 * damping, 1e-4))
-            if abs(gain) < _SETTLED * rows:
+            if abs(gain) < _SETTLED * rows.sum():
                 break
         return fit
 
@@ -106,25 +110,26 @@ class Fit:
 
     def _quadratic(self) -> Quadratic:
         precision = self.equations.weights.filled(**EXPECTED)[self.free] ** -2
-        return Quadratic(*self.normal[1:3], precision, self.weights[self.free])
+        return Quadratic(
+            self.normal.curvature, self.normal.slope, precision, self.weights[self.free]
+        )
 
     def _loss(self, typical: np.ndarray) -> float:
         prior = self._quadratic()
         return (
-            self.record.losses(self.normal.squares, typical).sum()
+            self.record.losses(self.normal.actual, typical).sum()
             + prior.precision @ prior.offset**2
         )
 
-    def _moved(self, values: np.ndarray, free: np.ndarray) -> "Fit":
-        weights = self.weights
+    def _moved(self, values: np.ndarray, free: np.ndarray, pace: np.ndarray | float = 1) -> "Fit":
+        """With these free weights, and each start this share of the way to its best."""
+        weights, near = self.weights, self.normal
         weights[self.free] = values
         like = self.equations.weights.like(weights)
-        like = like._replace(widths=np.maximum(like.widths, _SHARPEST))
-        equations, typical = (
-            self.equations.with_weights(like.flat()),
-            self.record.typical(self.normal.squares),
-        )
-        start = self.normal.start + self.normal.follows @ (like.flat() - self.weights)[self.free]
+        weights = like._replace(widths=np.maximum(like.widths, _SHARPEST)).flat()
+        equations, typical = self.equations.with_weights(weights), self.record.typical(near.squares)
+        best = near.start + near.follows @ (weights - self.weights)[self.free]
+        start = near.given + pace * (best - near.given)
         return Fit(
             self.record, equations, free, self.record.linearised(equations, free, start, typical)
         )

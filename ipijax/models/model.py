@@ -12,7 +12,7 @@ from scipy import optimize
 
 from ipijax.logs.excitation import LEAST_FREE, free_share
 from ipijax.logs.scales import Scales, spread, thinned
-from ipijax.logs.steps import Steps
+from ipijax.logs.steps import Steps, near
 from ipijax.logs.target import find_target
 from ipijax.logs.timing import described, find_timing
 from ipijax.models.choice import choose, misses
@@ -38,6 +38,8 @@ _MOST_MISFIT = 0.15
 # ensemble, and over this share of its typical speed.
 _DEVIATIONS, _SLOW, _ROUNDING = 4, 0.02, 1e-14
 _PROBES = 64
+# So many steps near the box are enough for a model of it.
+_AMPLE = 1000
 
 
 class Model(eqx.Module):
@@ -142,7 +144,9 @@ class Evidence:
 
     @classmethod
     def of(cls, plant: Plant, steps: Steps) -> Self:
-        plant = jax.device_get(plant)
+        plant, close = jax.device_get(plant), near(steps, plant.states)
+        # Where most of the logs lie elsewhere, a fit would take those in the box for outliers.
+        steps = close if _AMPLE <= len(close.dt) < len(steps.dt) / 2 else steps
         return cls(plant, cleaned(steps, plant.states, Scales.of(steps, plant.states)))
 
     @functools.cached_property

@@ -40,12 +40,6 @@ class Segments(NamedTuple):
         """(B, S) how many steps each segment has."""
         return np.count_nonzero(self.dt, axis=2)
 
-    def of_blocks(self, blocks: slice) -> "Segments":
-        """With the other blocks emptied."""
-        dt = np.zeros(self.dt.shape)
-        dt[blocks] = self.dt[blocks]
-        return self._replace(dt=dt)
-
 
 def cleaned(steps: Steps, box: Box, scales: Scales) -> Steps:
     """The steps without glitches, and averaged where the logs are needlessly fast."""

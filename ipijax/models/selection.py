@@ -4,46 +4,22 @@ This is the weak form of sparse identification, from Messenger and Bortz (2021),
 https://arxiv.org/abs/2005.04339. It simulates nothing, and so needs no good first guess.
 """
 
-import dataclasses
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import numpy as np
-from scipy import optimize, sparse
 
 from ipijax.logs.scales import Scales, spread
-from ipijax.logs.sliding import sampled_tapers
-from ipijax.logs.steps import Steps, wrapped
-from ipijax.logs.timing import Actions, Timing
+from ipijax.logs.steps import Steps
+from ipijax.logs.timing import Timing
 from ipijax.models.equations import LEAST_DIVISOR, Equations
+from ipijax.models.motion import Motion
 from ipijax.models.stepwise import OVERLAP, Regression
 from ipijax.models.terms import DIVISORS, Coordinates, Term, is_affine
 from ipijax.problem.box import Box
 from ipijax.problem.plant import Plant
-from ipijax.tracing.compiler import compiled, compiled_with
+from ipijax.tracing.compiler import compiled_with
 from ipijax.tracing.types import Array
-
-# A window's miss counts by its logarithm beyond this share of a deviation. A slight pull keeps
-# numbers that the logs say nothing of at their guesses.
-_SQUARED, _PULL, _MOST_EVALUATIONS = 0.1, 1e-4, 200
-
-
-class Motion(NamedTuple):
-    """Windows over some steps, and those steps' lengths, changes, middles and acting actions."""
-
-    tapers: sparse.csr_array
-    dt: np.ndarray
-    change: np.ndarray
-    x: np.ndarray
-    u: np.ndarray
-
-    @staticmethod
-    def of(steps: Steps, box: Box, timing: Timing, window: float) -> "Motion":
-        tapers, touched = sampled_tapers(steps, window)
-        x, u = steps.x[touched], Actions(steps).acting(touched, timing.delay, timing.lag)
-        change = wrapped(x[:, 1] - x[:, 0], box)
-        return Motion(tapers, steps.dt[touched], change, x[:, 0] + change / 2, u)
 
 
 class Guesses(NamedTuple):
@@ -84,40 +60,13 @@ def guesses(
     return Guesses(blank, *vectors)
 
 
-def guessed_numbers(equations: Equations, motion: Motion) -> Equations:
-    """The equations with the numbers of their given dynamics fitted."""
-
-    def misses(numbers: np.ndarray) -> np.ndarray:
-        rates = np.asarray(_given_rates(equations, numbers, motion.x, motion.u))
-        left = (
-            (motion.change - motion.dt[:, None] * rates) / equations.speeds / equations.time_scale
-        )
-        # Far from the fit, an exponential would leave one window to decide everything.
-        left = np.arcsinh(motion.tapers @ np.nan_to_num(left, nan=1e3) / _SQUARED)
-        return np.append(left, _PULL * numbers)
-
-    signs = np.sign(np.asarray(equations.known.numbers))  # type: ignore[union-attr]
-
-    def same_sign(factors: np.ndarray) -> np.ndarray:
-        return np.where(signs == 0, factors, signs * np.expm1(factors.clip(-30, 30)))
-
-    def best(function: Callable[[np.ndarray], np.ndarray], start: np.ndarray) -> np.ndarray:
-        return optimize.least_squares(function, start, max_nfev=_MOST_EVALUATIONS).x
-
-    # At first no number changes sign, or a step could leap over the pole of 1 / mass.
-    numbers = np.zeros(len(signs))
-    if len(signs):
-        numbers = best(misses, same_sign(best(lambda z: misses(same_sign(z)), numbers)))
-    return dataclasses.replace(equations, weights=equations.weights._replace(numbers=numbers))
-
-
 class _Windowed:
     """The offered terms, summed under windows of one length."""
 
     def __init__(
         self, motion: Motion, coupled: Plant | None, coordinates: Coordinates, offered: list[Term]
     ):
-        self._tapers, self._dt, self._change, x, u = motion
+        self._tapers, _, self._dt, self._change, x, u = motion
         if coupled is not None:
             self._change -= self._dt[:, None] * np.nan_to_num(known_rates(coupled, x, u))
         factors = coordinates.factors(x.T.copy(), u.T.copy(), np.zeros(x.shape[1]), np.zeros(()))
@@ -164,9 +113,3 @@ class _Windowed:
 def known_rates(plant: Plant, x: Array, u: Array) -> Array:
     """The plant's dynamics, or else its coupling, at a batch of points."""
     return jax.vmap(plant.dynamics or plant.coupling)(x, u)
-
-
-@compiled
-def _given_rates(equations: Equations, numbers: Array, x: Array, u: Array) -> Array:
-    varied = dataclasses.replace(equations, weights=equations.weights._replace(numbers=numbers))
-    return jax.vmap(varied.known.with_numbers(varied.changes).dynamics)(x, u)  # type: ignore[union-attr]

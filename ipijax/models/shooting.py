@@ -45,15 +45,18 @@ class Normal(NamedTuple):
 
     Attributes:
         squares: (B, S, n) the mean square miss of each state, in deviations, from the best start.
+        actual: The same from the start that was given.
         curvature: (B, P, P) JᵀWJ.
         slope: (B, P) JᵀWr.
-        start: (B, S, 2n) the best start.
+        given, start: (B, S, 2n) the start that was given, and the best one.
         follows: (B, S, 2n, P) its derivative in the weights.
     """
 
     squares: np.ndarray
+    actual: np.ndarray
     curvature: np.ndarray
     slope: np.ndarray
+    given: np.ndarray
     start: np.ndarray
     follows: np.ndarray
 
@@ -79,9 +82,9 @@ def normal_equations(
             misses, slopes = _misses(equations, own[0], free, stretch, sizes, parts)
             return _projected(stretch, misses, slopes, typical)
 
-        squares, rows, misses, start, follows = jax.vmap(one)(own[1])
+        squares, actual, rows, misses, *starts = jax.vmap(one)(own[1])
         rows = rows.reshape(-1, len(free))
-        return Normal(squares, rows.T @ rows, misses.ravel() @ rows, start, follows)
+        return Normal(squares, actual, rows.T @ rows, misses.ravel() @ rows, *starts)
 
     return jax.lax.map(block, (weights, stretches))
 
@@ -150,4 +153,6 @@ def _projected(stretch: Stretch, misses: Array, slopes: Array, typical: Array) -
     best = jnp.vstack([best[n:], best[n:] + best[:n]])
     start = jnp.where(held, stretch.start + best[:, 0], 0)
     left *= np.sqrt(2) * scale
-    return jnp.where(held, squares, _LOST**2), left[..., 1:], left[..., 0], start, best[:, 1:]
+    actual = jnp.sum(misses**2, axis=0) / jnp.maximum(used.sum() - 2, 1)
+    both = jnp.where(held, jnp.stack([squares, actual]), _LOST**2)
+    return *both, left[..., 1:], left[..., 0], stretch.start, start, best[:, 1:]
