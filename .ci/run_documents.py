@@ -3,10 +3,8 @@
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-
-import nbclient
-import nbformat
 
 ROOT = Path(__file__).parents[1]
 
@@ -18,16 +16,20 @@ PAGES = [
 # On these pages each block goes on from the last.
 CONTINUED = ["docs/logs.md"]
 
+NOTEBOOK = "import nbclient, nbformat, sys; nbclient.execute(nbformat.read(sys.argv[1], 4))"
+
+
+def run(name: str, arguments: list[str | Path]) -> None:
+    print(f"Running {name}", flush=True)
+    subprocess.run([sys.executable, *arguments], check=True)
+
+
+jobs: list[tuple[str, list[str | Path]]] = []
 for page in PAGES + CONTINUED:
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
-    for program in ["".join(blocks)] if page in CONTINUED else blocks:
-        print(f"Running {page}", flush=True)
-        subprocess.run([sys.executable, "-c", program], check=True)
+    jobs += [(page, ["-c", code]) for code in (["".join(blocks)] if page in CONTINUED else blocks)]
+jobs += [(path.name, [path]) for path in sorted(ROOT.glob("examples/*.py"))]
+jobs += [(path.name, ["-c", NOTEBOOK, path]) for path in sorted(ROOT.glob("notebooks/*.ipynb"))]
 
-for example in sorted(ROOT.glob("examples/*.py")):
-    print(f"Running {example.name}", flush=True)
-    subprocess.run([sys.executable, example], check=True)
-
-for notebook in sorted(ROOT.glob("notebooks/*.ipynb")):
-    print(f"Running {notebook.name}", flush=True)
-    nbclient.execute(nbformat.read(notebook, as_version=4))
+with ThreadPoolExecutor(2) as pool:
+    list(pool.map(run, *zip(*jobs, strict=True)))

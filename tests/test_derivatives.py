@@ -76,6 +76,7 @@ def test_the_derivative_of_a_few_rounds_goes_through_the_actor():
     np.testing.assert_allclose(found, [-0.7 / 2.5, -1.4 / 2.5**2], rtol=2e-3)
 
 
+@pytest.mark.slow
 def test_a_sweep_gives_each_problem_its_own_verdict(method):
     numbers = NOMINAL * np.array(
         [[1, 1, 1, 1, 1], [1, 0, 1, 1, 1], [6, 0.5, 3, 1, 0], [1, 1, 1, 1, -1]]
@@ -130,6 +131,7 @@ def test_new_numbers_compile_nothing_and_a_changed_global_is_seen():
     assert truth.relative(found, truth.riccati(2.5, 3, 1, 1, 0.4)[1]) < 1e-6
 
 
+@pytest.mark.slow
 def test_evaluation_slopes_match_simulation_in_plant_policy_and_state():
     def parts(p):
         return (

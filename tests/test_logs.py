@@ -250,6 +250,7 @@ def test_a_learned_controller_can_be_saved_and_exported(tmp_path):
     np.testing.assert_allclose(scope["policy"](STATES[0]), expected[0], atol=1e-9)
 
 
+@pytest.mark.slow
 def test_swing_up_from_noisy_logs_with_wrapped_angles():
     problem = dataclasses.replace(ipi.systems.pendulum(), dynamics=None)
     logs = [

@@ -45,6 +45,7 @@ def test_a_network_finds_the_optimum_with_derivatives_and_exports(tmp_path):
     assert np.isnan(of_action).all()
 
 
+@pytest.mark.slow
 def test_networks_as_critic_and_actor_need_no_model_and_can_be_saved(tmp_path):
     matrices = [[0, 1], [0.5, 0]], [[0], [1]], np.eye(2), 1, 0.5
     method = ipi.IAPI(basis=ipi.Network(24, 2, rounds=300), samples=512)

@@ -75,6 +75,7 @@ def test_a_model_prints_its_equations_and_its_errors():
     assert model.delay == 0 and not model.lag.any()
 
 
+@pytest.mark.slow
 def test_glitches_and_pushes_do_not_spoil_the_model():
     (log,), rng = chain(0, 0.01), np.random.default_rng(0)
     x, u = log.x + 2 * rng.normal(size=log.x.shape) * (rng.random(log.x.shape) < 0.03), log.u.copy()
@@ -82,6 +83,7 @@ def test_glitches_and_pushes_do_not_spoil_the_model():
     assert_chain(ipi.identify(PROBLEM, ipi.Episode(log.t, x, u)), 0.05)
 
 
+@pytest.mark.slow
 def test_units_and_origins_do_not_matter():
     (log,), unit, origin = chain(0, 0.001), np.array([1e3, 1e-3, 1]), np.array([5e4, 0, -300])
     reward = lambda x, u, args: -jnp.sum(((x - origin) / unit) ** 2) - u @ u  # noqa: E731
@@ -139,6 +141,7 @@ def test_pure_feedback_is_refused_even_if_it_is_not_linear(law):
         ipi.identify(PROBLEM, logs)
 
 
+@pytest.mark.slow
 def test_dithered_feedback_is_enough_and_a_known_coupling_needs_none():
     assert_chain(ipi.identify(PROBLEM, under_feedback(0, 0.01, 0.5)), 0.05)
     assert_chain(ipi.identify(COUPLED, under_feedback(0, 0.01, 0.0)), 0.05)
@@ -160,6 +163,7 @@ def test_too_few_rows_and_too_many_weights_are_refused():
         ipi.identify(regulator(30, 1), wide)
 
 
+@pytest.mark.slow
 def test_the_numbers_of_given_dynamics_are_fitted():
     def dynamics(x, u, args):
         return jnp.array([x[1], x[2], u[0] / args["mass"] - args["poles"] @ x])

@@ -67,6 +67,7 @@ def cubic():
     return truth.scalar(lambda x, u, args: u + x**3, radius=2.0)
 
 
+@pytest.mark.slow
 def test_a_near_miss_and_a_runaway_are_told_apart():
     poor = ipi.IPI(basis=ipi.Polynomials(2))
     stable = truth.scalar(lambda x, u, args: u - x**3, radius=3.0)

@@ -9,8 +9,8 @@ import numpy as np
 
 from ipijax.logs.scales import Scales, spread, thinned
 from ipijax.logs.steps import Steps
-from ipijax.logs.timing import Actions, Timing
-from ipijax.models.equations import Equations
+from ipijax.logs.timing import Actions, Timing, find_timing
+from ipijax.models.equations import TIMING, Equations
 from ipijax.models.fit import EXPECTED, Fit
 from ipijax.models.motion import Motion, guessed_numbers, trained
 from ipijax.models.record import Record
@@ -53,9 +53,13 @@ def misfit(fit: Fit) -> float:
 
 
 def choose(
-    plant: Plant, steps: Steps, scales: Scales, timing: Timing, given_only: bool, progress: Progress
+    plant: Plant, steps: Steps, scales: Scales, excited: bool, given_only: bool, progress: Progress
 ) -> Choice | None:
-    """Try richer models until one explains the logs. There is none if they are too short."""
+    """Try richer models until one explains the logs. There is none if they are too short.
+
+    Unless the actions are excited, no delay or lag can be told from the drift, so none is fitted.
+    """
+    timing = find_timing(steps, plant.states, scales) if excited else Timing()
     coupled = plant if plant.dynamics is None and plant.coupling is not None else None
     first = guesses(steps, plant.states, scales, timing, coupled)
     record = _record(steps, plant, scales, timing, first.equations.with_weights(first.sparse))
@@ -64,7 +68,7 @@ def choose(
     fits: dict[str, Fit] = {}
     best = ""
     motion = Motion.of(steps, plant.states, timing, scales.times.min() / 2)
-    tried = _learned(record, first, motion)
+    tried = _learned(record, first, motion, TIMING if excited else {})
     if plant.dynamics is not None:
         tried = itertools.chain([("given", _given(plant, record, first, motion))], tried)
     for kind, fit in tried:
@@ -82,10 +86,11 @@ def choose(
     return Choice(fits[best], best, {name: misfit(fit) for name, fit in fits.items()})
 
 
-def _learned(record: Record, first: Guesses, motion: Motion) -> Iterator[tuple[str, Fit]]:
-    blank, timing = first.equations, {"delay": 1, "lag": 1, "lags": 1}
-    like = blank.weights
-    affine = blank.affine
+def _learned(
+    record: Record, first: Guesses, motion: Motion, timing: dict[str, int]
+) -> Iterator[tuple[str, Fit]]:
+    blank = first.equations
+    like, affine = blank.weights, blank.affine
     fit = Fit.begun(record, blank.with_weights(first.affine), like.filled(terms=affine, **timing))
     yield "affine", _simplified(fit, np.array([not term for term in blank.terms]))
 
@@ -102,10 +107,8 @@ def _learned(record: Record, first: Guesses, motion: Motion) -> Iterator[tuple[s
         widths=np.isin(np.arange(len(like.widths)), rubbing),
         **timing,
     )
-    yield (
-        "sparse",
-        _simplified(Fit.begun(record, blank.with_weights(first.sparse), free), ~affine, True),
-    )
+    fit = Fit.begun(record, blank.with_weights(first.sparse), free)
+    yield "sparse", _simplified(fit, ~affine, True)
 
     if len((seen := motion.avoiding(record.segments.steps[_UNSEEN])).steps):
         outer = (np.arange(like.outer.shape[1])[:, None] == 0) | (blank.known is None)
@@ -124,7 +127,7 @@ def _given(plant: Plant, record: Record, first: Guesses, motion: Motion) -> Fit:
     equations = Equations.blank(blank.coordinates, affine, plant, blank.speeds, blank.time_scale)
     like = equations.weights
     equations = equations.with_weights(like.filled(delay=late.delay, lag=late.lag))
-    free = like.filled(numbers=1, delay=1, lag=1, lags=1)
+    free = like.filled(numbers=1, **TIMING)
     return _simplified(Fit.begun(record, guessed_numbers(equations, motion), free), False)
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ipijax.models.equations import TIMING
 from ipijax.models.fit import EXPECTED, Fit
 from ipijax.models.quadratic import Quadratic
 
@@ -29,7 +30,7 @@ def ensemble(fit: Fit) -> np.ndarray:
     own = np.isin(np.arange(len(fit.weights)), fit.free) & (like.filled(inner=1) == 0)
     varied = own | (like.filled(terms=equations.affine, outer=outer, delay=unknown, reach=1) > 0)
     alike = fit.record.correlated_rows(fit.held_out)
-    timing = like.filled(delay=1, lag=1, lags=1) > 0
+    timing = like.filled(**TIMING) > 0
     members = _drawn(fit, varied, alike, _MEMBERS // 2, generator)
     for member in members:
         if np.abs(member - fit.weights)[timing].max() > _STRAIGHT:

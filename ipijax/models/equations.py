@@ -12,6 +12,8 @@ from ipijax.models.terms import DIVISORS, Coordinates, Term, is_affine
 from ipijax.problem.plant import Plant
 from ipijax.tracing.types import Action, Array, Scalar, State
 
+#: The weights that say when actions reach the readings, for `Weights.filled`.
+TIMING = {"delay": 1, "lag": 1, "lags": 1}
 # A mass matrix's determinant stays above this share of its middle value.
 LEAST_DIVISOR = 0.05
 # The network has as many units as this many output weights allow, and at most the second number.

@@ -5,7 +5,7 @@ import functools
 
 import numpy as np
 
-from ipijax.models.equations import Equations
+from ipijax.models.equations import TIMING, Equations
 from ipijax.models.quadratic import Quadratic
 from ipijax.models.record import Record
 from ipijax.models.shooting import Normal
@@ -49,7 +49,7 @@ class Fit:
     @property
     def complexity(self) -> tuple[int, int]:
         """How many weights it has that an affine model has not, and how many in all."""
-        plain = self.equations.weights.filled(terms=self.equations.affine, delay=1, lag=1, lags=1)
+        plain = self.equations.weights.filled(terms=self.equations.affine, **TIMING)
         return int(np.sum(plain[self.free] == 0)), len(self.free)
 
     def converged(self) -> "Fit":
@@ -72,7 +72,7 @@ class Fit:
     def pruned(self, **kinds: np.ndarray | bool) -> "Fit":
         """Without the delay, the lags and any weights of these kinds that the logs do not show."""
         like, loss, free = self.equations.weights, self._quadratic(), self.free
-        may_go = like.filled(**{"delay": 1, "lag": 1, "lags": 1} | kinds) > 0
+        may_go, timing = like.filled(**TIMING | kinds) > 0, like.filled(**TIMING) > 0
         least, weights = like.filled(**_NEGLIGIBLE), self.weights
         while len(free):
             weights[free] = loss.offset + loss.step()
@@ -84,7 +84,8 @@ class Fit:
             unphysical = like.filled(delay=early, lag=found.lag < 0, lags=lags < 0)[free] > 0
             sizes = np.where(unphysical, np.minimum(sizes, _SIGNIFICANT), sizes)
             sizes = np.where(may_go[free], sizes, np.inf)
-            k = int(np.argmin(sizes))
+            # A needless lag goes first, or it could take the place of a true term.
+            k = int(np.argmin(sizes - _SIGNIFICANT * (timing[free] & (sizes <= _SIGNIFICANT))))
             if sizes[k] > _SIGNIFICANT:
                 break
             weights[free[k]], loss, free = 0, loss.without(k), np.delete(free, k)

@@ -14,7 +14,7 @@ from ipijax.logs.excitation import LEAST_FREE, free_share
 from ipijax.logs.scales import Scales, spread, thinned
 from ipijax.logs.steps import Steps, near
 from ipijax.logs.target import find_target
-from ipijax.logs.timing import described, find_timing
+from ipijax.logs.timing import described
 from ipijax.models.choice import choose, misses
 from ipijax.models.ensemble import ensemble
 from ipijax.models.equations import Equations
@@ -175,12 +175,12 @@ class Evidence:
         plant, steps, scales = self.plant, self.steps, self.scales
         if len(steps.dt) < FEWEST_STEPS:
             return Code.TOO_LITTLE_DATA
-        if self.excitation < LEAST_FREE and (plant.coupling is None or plant.dynamics is not None):
+        excited = self.excitation >= LEAST_FREE
+        if not excited and (plant.coupling is None or plant.dynamics is not None):
             return Code.UNEXCITED
         if np.any(spread(steps, plant.states) <= 2 * scales.noise):
             return Code.TOO_LITTLE_DATA
-        timing = find_timing(steps, plant.states, scales)
-        found = choose(plant, steps, scales, timing, given_only, progress)
+        found = choose(plant, steps, scales, excited, given_only, progress)
         if found is None:
             return Code.TOO_LITTLE_DATA
         fit, record = found.fit, found.fit.record

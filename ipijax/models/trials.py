@@ -11,7 +11,7 @@ from ipijax.core.slopes import Loop
 from ipijax.critics.improvement.regulated import Regulated
 from ipijax.flow.delay import delayed
 from ipijax.flow.field import held_step
-from ipijax.models.equations import Equations, sensed
+from ipijax.models.equations import TIMING, Equations, sensed
 from ipijax.models.late import Anticipating, Corrected
 from ipijax.models.model import Model
 from ipijax.problem.plant import Plant
@@ -96,7 +96,7 @@ class Trials:
     def run(self, policy: Policy) -> Runs:
         """On the model with no delay or lag, on the model with them, and then on each member."""
         like = self.model.full.weights
-        prompt = like.flat() * (1 - like.filled(delay=1, lag=1, lags=1))
+        prompt = like.flat() * (1 - like.filled(**TIMING))
         weights = np.vstack([prompt, like.flat(), self.model.members])
         return self._run(policy, weights, np.tile(self.starts, (len(weights), 1, 1)))
 
