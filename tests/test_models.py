@@ -235,3 +235,8 @@ def test_no_success_on_a_random_rig_destabilises_it():
     rows = [rigs.trial(seed) for seed in range(1, 33, 8)]
     outcomes = [row["stable"] for row in rows if row["result"] == "SUCCESS"]
     assert outcomes and all(outcomes)
+
+
+@pytest.mark.slow
+def test_a_poor_model_with_no_solution_is_blamed_on_the_logs():
+    assert rigs.trial(1188)["result"] in ("UNCERTAIN", "UNCOVERED")

@@ -29,7 +29,7 @@ def margins(study: Study, bench: Bench, names: Sequence[str] | None, within: flo
             "Name those that are in doubt, or pass [] for the gain and the delay alone."
         )
     rows = [0, 1, *(2 + labels.index(name) for name in names)]
-    nominal = np.array([1, 0, *numbers])[rows]
+    nominal = np.array([1.0, 0.0, *numbers])[rows]
     sizes = np.where(nominal == 0, 1, np.abs(nominal))
     sizes[1] = bench.slow_time / 4
     sides = np.array([-1.0, 1.0])[:, None]

@@ -24,7 +24,7 @@ from ipijax.models.text import written
 from ipijax.problem.plant import Plant
 from ipijax.problem.problem import Problem, labels_of, real_arrays, with_numbers
 from ipijax.search.progress import Progress
-from ipijax.tracing.arrays import numbers
+from ipijax.tracing.arrays import numbers, scatter
 from ipijax.tracing.compiler import compiled_with
 from ipijax.tracing.types import Array, Scalar
 from ipijax.verdict.result import Code
@@ -57,6 +57,7 @@ class Model(eqx.Module):
         duration: The length of one held-out simulation.
         excitation: The least share of an action's variance that is no feedback of the state.
         coupling_error: How far the ensemble differs on the actions' effect, as a share of it.
+        rate_error: Likewise on ẋ, over the box.
         full: The equations with the parts that only the ensemble uses.
         members: The ensemble's weights for those, one a row.
         doubts: The standard error of each of their weights.
@@ -72,6 +73,7 @@ class Model(eqx.Module):
     duration: Scalar
     excitation: Scalar
     coupling_error: Scalar
+    rate_error: Scalar
     full: Equations
     members: Array
     doubts: Array
@@ -197,21 +199,31 @@ class Evidence:
             misfits={kind: np.array(miss) for kind, miss in found.misfits.items()},
             duration=np.array(np.median(record.segments.dt.sum(2)[record.segments.rows > 0])),
             excitation=np.array(self.excitation),
-            coupling_error=np.array(self._coupling_error(full, members)),
             full=full,
             members=members,
             doubts=fit.errors(),
+            **self._errors(full, members),  # type: ignore[arg-type]
         )
 
-    def _coupling_error(self, equations: Equations, members: Array) -> float:
+    def _errors(self, equations: Equations, members: Array) -> dict[str, Scalar]:
+        """The model's ``coupling_error`` along the logs, and its ``rate_error`` over the box."""
         rows = np.random.default_rng(0).integers(len(self.steps.dt), size=(2, _PROBES))
-        x, weights = self.steps.x[rows[0], 0], np.vstack([equations.weights.flat(), members])
-        first, second = (
-            np.asarray(_rates(equations, weights, np.hstack([x, u]))) for u in self.steps.u[rows, 0]
-        )
-        own, *others = (first - second) / equations.speeds
-        with np.errstate(all="ignore"):
-            return np.sqrt(np.mean((others - own) ** 2) / np.mean(own**2))
+        box, weights = self.plant.states, np.vstack([equations.weights.flat(), members])
+        logged, (first, second) = self.steps.x[rows[0], 0], self.steps.u[rows, 0]
+
+        def rates(x: Array, u: Array) -> np.ndarray:
+            return np.asarray(_rates(equations, weights, np.hstack([x, u]))) / equations.speeds
+
+        def error(found: np.ndarray) -> Scalar:
+            with np.errstate(all="ignore"):
+                return np.array(
+                    np.sqrt(np.mean((found[1:] - found[0]) ** 2) / np.mean(found[0] ** 2))
+                )
+
+        return {
+            "coupling_error": error(rates(logged, first) - rates(logged, second)),
+            "rate_error": error(rates(box.at(scatter(_PROBES, box.size)), first)),
+        }
 
     def _resting(self, equations: Equations, members: np.ndarray) -> tuple[Equations, np.ndarray]:
         """Without a discount the plant must rest where the reward peaks, which no fit quite does.

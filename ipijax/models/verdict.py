@@ -29,6 +29,8 @@ _MOST_DISAGREEMENT = 0.2
 _LEADS = (0.0, 0.5, 1.0, 2.0, 4.0)
 # Logs that span less of some axis of the box are the likely cause of a disagreement.
 _SPANNED = 0.5
+# Only if the members agree on ẋ to this share is a model with no solution blamed on the problem.
+_WELL_KNOWN = 0.1
 
 
 class Outcome(NamedTuple):
@@ -172,10 +174,12 @@ def weigh(
     turns = np.array(box.periodic) & (high - low >= 2 * box.radius)
     logged = Box(np.where(turns, box.low, low), np.where(turns, box.high, high))
     code, outcome = Code(int(designed.code)), tried and tried.outcome
+    spanned = np.minimum(logged.high, box.high) - np.maximum(logged.low, box.low)
+    spanned = np.where(box.periodic, high - low, spanned)
+    doubt = Code.UNCOVERED if np.any(spanned < 2 * _SPANNED * box.radius) else Code.UNCERTAIN
+    if not tried and not model.rate_error < _WELL_KNOWN:
+        code = doubt
     if tried and outcome:
-        spanned = np.minimum(logged.high, box.high) - np.maximum(logged.low, box.low)
-        spanned = np.where(box.periodic, high - low, spanned)
-        doubt = Code.UNCOVERED if np.any(spanned < 2 * _SPANNED * box.radius) else Code.UNCERTAIN
         code = Code.SUCCESS if code == Code.INACCURATE else code
         code = code if outcome.agreed and tried.error <= tolerance else doubt
         code = Code.DELAYED if model.is_late and not outcome.holds else code
