@@ -173,6 +173,14 @@ def test_margins_of_a_first_order_loop():
 
 
 @pytest.mark.slow
+def test_the_delay_margin_of_a_problem_with_no_args():
+    """With ẋ = −kx(t − d) and k = 10, the loop is stable for d < π/20."""
+    reward = ipi.Separable(lambda x, args: -x @ x, ipi.QuadraticPenalty(0.01))
+    table = ipi.solve(ipi.Problem(lambda x, u, args: u, reward, ipi.Box([-1], [1]))).margins()
+    assert 0.7 * np.pi / 20 < table.most["loop delay"] < np.pi / 20
+
+
+@pytest.mark.slow
 def test_a_coarse_sample_time_against_another_optimiser():
     """Each action of the cubic plant is held for 0.5 s, and a limit binds."""
 
