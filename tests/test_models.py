@@ -129,9 +129,19 @@ def test_a_delay_that_no_lead_makes_up_for_is_refused():
     assert ipi.solve(problem, data=late_chain(50, 0.3)[1], throw=False).result == ipi.Code.DELAYED
 
 
-@pytest.mark.parametrize("law", [lambda u: u.clip(-1, 1), np.tanh, lambda u: u + u**3 / 20])
-def test_pure_feedback_is_refused_even_if_it_is_not_linear(law):
-    rng = np.random.default_rng(0)
+LAWS = {
+    "clipped": lambda u: u.clip(-1, 1),
+    "soft": np.tanh,
+    "cubic": lambda u: u + u**3 / 20,
+    "relay": np.sign,
+    "dead band": lambda u: u - u.clip(-0.5, 0.5),
+    "coarse": lambda u: np.round(2 * u) / 2,
+}
+
+
+@pytest.mark.parametrize("name", LAWS)
+def test_pure_feedback_is_refused_even_if_it_is_not_linear(name):
+    rng, law = np.random.default_rng(0), LAWS[name]
     rig, gain = late_chain(0, 0.0)[0], np.array([[1.0], [3], [2]])
     y, u = rig.run(lambda k, y: law(-y @ gain), rng.uniform(-1, 1, (4, 3)), 501)
     y += 0.003 * rng.standard_normal(y.shape)
@@ -142,12 +152,33 @@ def test_pure_feedback_is_refused_even_if_it_is_not_linear(law):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("wave", [lambda t: 1.0 * (t > 5), lambda t: np.sign(np.sin(t))])
+def test_a_step_test_and_a_square_wave_are_not_taken_for_a_relay(wave):
+    t, plant = 0.02 * np.arange(2000), (np.array([[0.0, 1], [-2, -1]]), np.array([[0.0], [2]]))
+    x = signal.lsim((*plant, np.eye(2), np.zeros((2, 1))), wave(t), t, interp=False)[1]
+    x += 0.002 * np.random.default_rng(0).normal(size=x.shape)
+    model = ipi.identify(regulator(2, 1), ipi.Episode(t, x, wave(t)))
+    np.testing.assert_allclose(
+        model.dynamics(np.array([0.5, 0.2]), np.ones(1), None), [0.2, 0.8], atol=0.03
+    )
+
+
+@pytest.mark.slow
+def test_gaps_missing_values_and_uneven_times_do_not_spoil_the_model():
+    (log,), rng = chain(0, 0.003), np.random.default_rng(0)
+    switches = np.append(True, np.diff(log.u[:, 0]) != 0)
+    rows = np.setdiff1d(np.flatnonzero(switches | (rng.random(2001) < 0.9)), range(680, 760))
+    x = np.where(rng.random(log.x.shape) < 0.003, np.nan, log.x)
+    assert_chain(ipi.identify(PROBLEM, ipi.Episode(log.t[rows], x[rows], log.u[rows])), 0.02)
+
+
+@pytest.mark.slow
 def test_dithered_feedback_is_enough_and_a_known_coupling_needs_none():
     assert_chain(ipi.identify(PROBLEM, under_feedback(0, 0.01, 0.5)), 0.05)
     assert_chain(ipi.identify(COUPLED, under_feedback(0, 0.01, 0.0)), 0.05)
 
 
-def test_logs_from_a_small_part_of_the_box_are_refused():
+def test_logs_from_a_small_part_of_the_box_give_a_good_gain_or_a_refusal():
     (log,) = chain(0, 0.03)
     solution = ipi.solve(PROBLEM, data=ipi.Episode(log.t, log.x / 30, log.u / 30), throw=False)
     assert solution.result == ipi.Code.UNCOVERED or excess_cost(CHAIN, gain_of(solution)) < 0.01

@@ -5,7 +5,8 @@ from typing import Any
 
 from ipijax import logs
 from ipijax.logs.steps import read_steps
-from ipijax.models.model import MOST_WEIGHTS, Evidence, Model
+from ipijax.models.evidence import MOST_WEIGHTS, Evidence
+from ipijax.models.model import Model
 from ipijax.problem.episode import Logs, as_episodes
 from ipijax.problem.problem import Problem
 from ipijax.problem.tracing import trace_problem, with_real_args

@@ -11,7 +11,8 @@ from ipijax.api.identify import evidence_of
 from ipijax.api.solution import Solution
 from ipijax.logs.verdict import LogVerdict
 from ipijax.models.choice import NEGLIGIBLE
-from ipijax.models.model import MOST_WEIGHTS, Evidence, Model
+from ipijax.models.evidence import MOST_WEIGHTS, Evidence
+from ipijax.models.model import Model
 from ipijax.models.trials import Trials
 from ipijax.models.verdict import Ensemble, Tried, weigh
 from ipijax.problem.episode import Episode
@@ -19,7 +20,7 @@ from ipijax.problem.problem import Problem
 from ipijax.search.attempt import bench_of
 from ipijax.search.progress import Progress
 from ipijax.tracing.types import Scalar
-from ipijax.verdict.judge import MOST_REGRET
+from ipijax.verdict.judge import MOST_REGRET, USABLE
 from ipijax.verdict.result import Code
 
 #: Solves a problem from its model, or if logs are given from those alone.
@@ -30,7 +31,6 @@ ENOUGH = MOST_REGRET / 2
 
 # With the actions' effect this uncertain, even its sign is in doubt, and no design is worth making.
 _MOST_COUPLING_ERROR = 0.6
-_USABLE = (Code.SUCCESS, Code.INACCURATE, Code.SUBOPTIMAL, Code.WRONG_REST)
 
 
 def by_the_better_route(
@@ -58,7 +58,7 @@ def by_the_better_route(
         return _refused(solver(blind, data), Code.UNCERTAIN, model)
 
     designed = solver(model.stated_in(problem), None)
-    if int(designed.verdict.code) not in _USABLE:
+    if int(designed.verdict.code) not in USABLE:
         failed = _judged(designed, model, evidence, None, tolerance)
         # Where a model explains all of the logs, its failure is the plant's.
         if model.misfit >= NEGLIGIBLE and (free := solver(blind, data)).success:

@@ -50,6 +50,7 @@ from ipijax.tracing.types import (
     UserFunction,
 )
 from ipijax.verdict.faults import refuse_faults
+from ipijax.verdict.judge import USABLE
 from ipijax.verdict.recovery import with_recovery
 from ipijax.verdict.result import MESSAGES, Code, SolveError
 
@@ -248,7 +249,7 @@ def _answer(task: Task, method: Method, budget: float, progress: Progress) -> At
 
 def _without_limits(found: Attempt) -> Attempt:
     """The attempt as judged with no tolerance, under which any admissible policy passes."""
-    passes = found.verdict.code in (Code.INACCURATE, Code.SUBOPTIMAL, Code.WRONG_REST)
+    passes = found.verdict.code in USABLE
     code = np.array(int(Code.SUCCESS)) if passes else found.verdict.code
     return found._replace(verdict=dataclasses.replace(found.verdict, code=code))
 

@@ -4,30 +4,22 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg, optimize, spatial
+from scipy import linalg, spatial
 
 from ipijax.interfaces.method import Method
-from ipijax.logs.actions import logged_range
-from ipijax.logs.scales import embedded, powers, thinned
-from ipijax.logs.sliding import Sliding, slide
+from ipijax.logs.freedom import LEAST_FREE, Measured
+from ipijax.logs.scales import thinned
+from ipijax.logs.sliding import Sliding
 from ipijax.logs.steps import Steps, wrapped
 from ipijax.problem.box import Box
 from ipijax.problem.plant import Plant
 from ipijax.tracing.arrays import scatter
-
-#: Under pure feedback, noise and the fit of its law leave less than this share of an action free.
-LEAST_FREE = 0.01
 
 # A direction counts as moved if its windowed variance is this many times the sensor noise's.
 _ABOVE_NOISE = 20
 _ROUNDING = 1e-9
 _CELLS = 400
 _APART = 10
-_FITTED, _FOLDS = 3000, 10
-# Long logs are sampled in so many stretches of so many steps.
-_MOST_STRETCHES, _STRETCH = 12, 4096
-# A window hides the excitation if it leaves less than this share free, and half of the most.
-_PLENTY = 0.2
 
 
 class Excitation(NamedTuple):
@@ -56,9 +48,8 @@ def whitener(gram: np.ndarray, local: bool) -> np.ndarray:
 def excitation(
     plant: Plant,
     method: Method,
-    steps: Steps,
+    logged: Measured,
     sliding: Sliding,
-    noise: np.ndarray,
     gram: np.ndarray,
     asked: np.ndarray,
     features: int,
@@ -84,11 +75,15 @@ def excitation(
     left = (gram[actions, actions] - explained.T @ explained) * count / max(count - features, 1)
     free = linalg.eigvalsh(left, total + 1e-12 * gram[-1, -1] * np.eye(m))[0]
 
-    moved = _above_noise(steps, plant.states, method.plan.action_range, sliding, noise)
+    moved = _above_noise(
+        logged.steps, plant.states, method.plan.action_range, sliding, logged.scales.noise
+    )
+    # A poor basis may take a nonlinear feedback for excitation.
+    fed_back = method.model_free and determined and logged.freedom.share < LEAST_FREE
     return Excitation(
-        float(np.clip(free, 0, 1)),
+        logged.freedom.share if fed_back else float(np.clip(free, 0, 1)),
         moved(n),
-        moved(n + m) or not method.model_free,
+        (moved(n + m) and not fed_back) or not method.model_free,
         bool(determined),
     )
 
@@ -108,67 +103,6 @@ def _above_noise(
     )
     excess = windowed.T @ windowed - np.diag(floor + _ROUNDING * (areas @ areas))
     return lambda count: bool(np.linalg.eigvalsh(excess[:count, :count])[0] > 0)
-
-
-def _freedom(steps: Steps, box: Box, windows: np.ndarray) -> np.ndarray:
-    """For each window, the least share of any mix of the actions that is no feedback of the state.
-
-    The feedback may be nonlinear, and may saturate.
-    """
-    stretches = np.arange(len(steps.dt)) // _STRETCH
-    steps = steps.select(np.isin(stretches, thinned(stretches[-1] + 1, _MOST_STRETCHES)))
-    z, u = embedded(steps.x[:, 0], box), logged_range(steps).normalise(steps.u[:, 0])
-    affine = np.column_stack([np.ones(len(z)), z])
-    curved = np.hstack([affine, powers(z)[:, 1 : len(z) // 20]])
-    laws = [[_saturating(action, affine), _curved(action, curved)] for action in u.T]
-    lefts = u - np.clip(np.moveaxis(np.array(laws), 0, 2), -1, 1)
-
-    def share(window: float) -> float:
-        tapers = slide(steps, window).matrix()
-        whole, *frees = (tapers @ (steps.dt[:, None] * part) for part in (u - u.mean(0), *lefts))
-        total = whole.T @ whole + 1e-12 * np.sum((tapers @ steps.dt) ** 2) * np.eye(u.shape[1])
-        return float(np.clip(min(linalg.eigvalsh(f.T @ f, total)[0] for f in frees), 0, 1))
-
-    return np.array([share(window) for window in windows])
-
-
-def _saturating(action: np.ndarray, affine: np.ndarray) -> np.ndarray:
-    """The linear feedback, through a hard or soft limit, that best gives an action in [−1, 1]."""
-    some = thinned(len(action), _FITTED)
-
-    def law(weights: np.ndarray, terms: np.ndarray) -> np.ndarray:
-        asked, (bias, straight, bent) = terms @ weights[3:], weights[:3]
-        return bias + straight * asked + bent * np.tanh(asked)
-
-    def misses(weights: np.ndarray) -> np.ndarray:
-        return law(weights, affine[some]).clip(-1, 1) - action[some]
-
-    first = np.append([0, 1, 0], np.linalg.lstsq(affine[some], action[some])[0])
-    return law(optimize.least_squares(misses, first, max_nfev=30).x, affine)
-
-
-def _curved(action: np.ndarray, terms: np.ndarray) -> np.ndarray:
-    """Likewise a sum of terms. These could follow any smooth path, so each fold is left out."""
-    fold, asked = np.arange(len(action)) * _FOLDS // len(action), np.zeros(len(action))
-    some = thinned(len(action), _FITTED)
-    some = some[np.abs(action[some]) < 1 - 1e-6]
-    for k in range(_FOLDS):
-        rows = some[fold[some] != k]
-        asked[fold == k] = terms[fold == k] @ np.linalg.lstsq(terms[rows], action[rows])[0]
-    return asked
-
-
-def free_share(steps: Steps, box: Box, time_scale: float) -> float:
-    """The share of the actions that is no feedback of the state, in the window that shows most."""
-    return float(_freedom(steps, box, time_scale / np.array([1, 4, 16])).max())
-
-
-def longest_excited(steps: Steps, box: Box, time_scale: float) -> float:
-    """The longest window that does not hide the excitation, as long ones do short pulses."""
-    windows = time_scale * 2.0 ** np.arange(-4, 4)
-    shares = _freedom(steps, box, windows)
-    last = np.flatnonzero(shares >= min(_PLENTY, shares.max() / 2))[-1]
-    return np.inf if last == len(windows) - 1 else max(windows[last], 4 * np.median(steps.dt))
 
 
 def coverage(steps: Steps, box: Box, visits: int) -> float:

@@ -10,7 +10,6 @@ import numpy as np
 
 from ipijax.core.values import Confined
 from ipijax.critics.improvement.continued import Continued, mean_gain
-from ipijax.logs.excitation import free_share
 from ipijax.logs.levels import is_quadratic, levels_for
 from ipijax.logs.planning import LoggedPlan, plan_of
 from ipijax.logs.search import LogSearch
@@ -18,7 +17,7 @@ from ipijax.logs.sliding import padded_length
 from ipijax.logs.steps import Steps, near, read_steps
 from ipijax.logs.target import find_target
 from ipijax.logs.timing import find_timing
-from ipijax.logs.verdict import with_freedom, with_timing
+from ipijax.logs.verdict import with_timing
 from ipijax.methods import IAPI, ICPI, IEPI, Method
 from ipijax.problem.box import Box
 from ipijax.problem.episode import Episode, Logs
@@ -74,10 +73,9 @@ def learn(
         plant, policy, steps, close, find_target(plant, close), float(tolerance), report
     )
     attempt: Any = _fit(search, method, budget, rounds)
-    timing = find_timing(close, plant.states, search.scales)
-    verdict = with_timing(attempt.verdict, timing, search.scales.times.min())
-    if method.model_free:
-        verdict = with_freedom(verdict, free_share(steps, plant.states, search.scales.times.min()))
+    scales = search.nearby.scales
+    timing = find_timing(close, plant.states, scales)
+    verdict = with_timing(attempt.verdict, timing, scales.times.min())
     return _confined(plant, attempt._replace(verdict=verdict))
 
 

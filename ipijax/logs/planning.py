@@ -17,8 +17,9 @@ from ipijax.interfaces.method import Method
 from ipijax.interfaces.plan import Plan
 from ipijax.logs.actions import action_degree, explored_range, known_part
 from ipijax.logs.excitation import Excitation, excitation, whitener
+from ipijax.logs.freedom import Measured
 from ipijax.logs.levels import Level
-from ipijax.logs.scales import Scales, spread, thinned
+from ipijax.logs.scales import spread, thinned
 from ipijax.logs.sliding import Sliding, padded_length, slide
 from ipijax.logs.steps import Steps
 from ipijax.logs.target import Target
@@ -89,8 +90,7 @@ class Setup(NamedTuple):
 def planned_for_logs(
     plant: Plant,
     method: Method,
-    steps: Steps,
-    scales: Scales,
+    measured: Measured,
     level: Level,
     target: Target,
     trust: np.ndarray,
@@ -100,7 +100,7 @@ def planned_for_logs(
     """The method with every setting chosen for these steps, and windows within ``excited``."""
     box, m, local = plant.states, plant.actions.size, level.basis.local
     chosen = method.plan.chosen if method.plan else method.unset
-    noise, times = scales
+    steps, (noise, times) = measured.steps, measured.scales
     scale = _rounded(times.min()) if method.time_scale is None else float(method.time_scale)
     method = dataclasses.replace(method, time_scale=np.array(scale))
     method = method.for_logs(action_degree(plant, level.affine))
@@ -168,7 +168,7 @@ def planned_for_logs(
     boundary = Boundary(goal, np.zeros(()), undiscounted, stationary, np.array(False))
     gram, asked, pins = jax.device_get(_gram(method, fitter, logged, boundary, *probes))
     white = whitener(gram[: -m - 1, : -m - 1], local)
-    found = excitation(plant, method, steps, sliding, noise, gram, asked, len(groups[0][1]))
+    found = excitation(plant, method, measured, sliding, gram, asked, len(groups[0][1]))
     fitter = dataclasses.replace(fitter, whitener=white, pins=pins)
     plan = dataclasses.replace(
         plan, fitter=fitter, longest=np.array(longest), starts=Points(logged.x[:, 0])

@@ -9,10 +9,9 @@ import numpy as np
 
 from ipijax.interfaces.method import Method
 from ipijax.logs.evidence import Probes, Residuals, evenness, measure
-from ipijax.logs.excitation import longest_excited
+from ipijax.logs.freedom import Measured
 from ipijax.logs.levels import Level, is_quadratic
 from ipijax.logs.planning import Setup, plan_of, planned_for_logs
-from ipijax.logs.scales import Scales
 from ipijax.logs.steps import Steps
 from ipijax.logs.target import Target
 from ipijax.logs.verdict import LogVerdict, judge
@@ -83,17 +82,12 @@ class LogSearch:
     report: Callable[[], bool]
 
     @functools.cached_property
-    def scales(self) -> Scales:
-        """Those of the steps near the box."""
-        return Scales.of(self.near, self.plant.states)
+    def nearby(self) -> Measured:
+        return Measured(self.near, self.plant.states)
 
     @functools.cached_property
-    def _all_scales(self) -> Scales:
-        return self.scales if self.near is self.steps else Scales.of(self.steps, self.plant.states)
-
-    @functools.cached_property
-    def _excited(self) -> float:
-        return longest_excited(self.near, self.plant.states, self.scales.times.min())
+    def _all(self) -> Measured:
+        return self.nearby if self.near is self.steps else Measured(self.steps, self.plant.states)
 
     def best(self, method: Method, levels: list[Level], rounds: int | None) -> Attempt:
         """Try each level, and drop an assumption if the outcome speaks against it."""
@@ -108,12 +102,12 @@ class LogSearch:
 
     def attempt(self, method: Method, level: Level, rounds: int | None) -> Attempt:
         """One fit, repeated with the weights that its residuals call for."""
-        steps, same = self.steps if level.everywhere else self.near, np.ones(())
-        scales = self._all_scales if level.everywhere else self.scales
+        logged, same = self._all if level.everywhere else self.nearby, np.ones(())
+        longest = self.nearby.freedom.longest_window
 
         def plan(trust: np.ndarray, balance: np.ndarray) -> Setup:
             return planned_for_logs(
-                self.plant, method, steps, scales, level, self.target, trust, balance, self._excited
+                self.plant, method, logged, level, self.target, trust, balance, longest
             )
 
         setup = plan(same, same)

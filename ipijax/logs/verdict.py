@@ -7,7 +7,7 @@ import numpy as np
 
 from ipijax.logs.actions import is_confined
 from ipijax.logs.evidence import Probes, Residuals, deviation
-from ipijax.logs.excitation import LEAST_FREE, coverage, reach
+from ipijax.logs.excitation import coverage, reach
 from ipijax.logs.levels import is_quadratic
 from ipijax.logs.planning import Setup, plan_of
 from ipijax.logs.target import Target
@@ -158,14 +158,6 @@ def judge(
         uncertainty,
     )
     return LogVerdict(np.array(int(code)), *map(np.array, fields))
-
-
-def with_freedom(verdict: LogVerdict, free: float) -> LogVerdict:
-    """A poor basis may take a nonlinear feedback for excitation, which this share does not."""
-    if free >= LEAST_FREE or verdict.code == Code.TOO_LITTLE_DATA:
-        return verdict
-    code = np.array(int(Code.UNEXCITED))
-    return dataclasses.replace(verdict, code=code, excitation=np.array(free))
 
 
 def with_timing(verdict: LogVerdict, timing: Timing, time_scale: float) -> LogVerdict:

@@ -52,8 +52,9 @@ def cleaned(steps: Steps, box: Box, scales: Scales) -> Steps:
     x, owner = np.cumsum(x, axis=0), np.searchsorted(ends, np.arange(len(x)))
     firsts = starts[steps.bounds[:-1]]
     x += (steps.x[steps.bounds[:-1], 0] - x[firsts])[owner]
-    around = np.arange(len(x))[:, None] + np.arange(-2, 3)
-    lowest = np.clip(around[:, 0], firsts[owner], np.maximum(ends[owner] - 4, firsts[owner]))
+    lowest = np.clip(
+        np.arange(len(x)) - 2, firsts[owner], np.maximum(ends[owner] - 4, firsts[owner])
+    )
     median = np.median(x[np.minimum(lowest[:, None] + np.arange(5), ends[owner, None])], axis=1)
     local = ndimage.median_filter(np.abs(np.diff(median, axis=0, append=median[-1:])), (9, 1))
     typical = np.maximum(local, np.quantile(local, 0.9, axis=0))

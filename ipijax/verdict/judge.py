@@ -31,7 +31,8 @@ from ipijax.verdict.rivals import Contest, commonest
 
 #: The regret that counts as a success. Less than this is within the accuracy of most models.
 MOST_REGRET = 0.03
-_USABLE = np.array([Code.SUCCESS, Code.INACCURATE, Code.WRONG_REST, Code.SUBOPTIMAL])
+#: The codes of an admissible policy.
+USABLE = (Code.SUCCESS, Code.INACCURATE, Code.WRONG_REST, Code.SUBOPTIMAL)
 
 
 class Simulated(Verdict):
@@ -267,7 +268,7 @@ def _weigh(
 def with_contest(verdict: Simulated, contest: Contest, tolerance: Scalar) -> Simulated:
     """The verdict after the rivals have run. With no tolerance, regret has no limit either."""
     limit = jnp.where(tolerance < jnp.inf, jnp.maximum(MOST_REGRET, tolerance), jnp.inf)
-    admissible = jnp.isfinite(verdict.mean_return) & jnp.isin(verdict.code, _USABLE)
+    admissible = jnp.isfinite(verdict.mean_return) & jnp.isin(verdict.code, np.array(USABLE))
     lost = jnp.isin(verdict.code, np.array([Code.ESCAPES, Code.INFINITE_COST, Code.UNDEFINED]))
     lost |= (verdict.code == Code.UNREACHED) & ~jnp.isfinite(verdict.mean_return)
     beaten, misplaced = admissible & (contest.regret > limit), contest.rest_gain > limit
