@@ -117,20 +117,16 @@ def _index(action: np.ndarray, z: np.ndarray) -> np.ndarray:
     https://doi.org/10.1145/1102351.1102363.
     """
     some = thinned(len(z), _FITTED)
-    action, z, pairs = (
-        action[some],
-        z[some],
-        np.random.default_rng(0).integers(len(some), size=(2, _FITTED)),
-    )
+    action, z = action[some], z[some]
+    pairs = np.random.default_rng(0).integers(len(z), size=(2, _FITTED))
     for _ in range(_RANKINGS):
         rises, gain = action[pairs[0]] - action[pairs[1]], np.zeros(z.shape[1])
         moves, weights = np.sign(rises)[:, None] * (z[pairs[0]] - z[pairs[1]]), np.abs(rises)
         for _ in range(_NEWTON_STEPS):
             wrong = special.expit(-moves @ gain)
             curvature = (moves.T * weights * wrong * (1 - wrong)) @ moves
-            gains = gain + np.outer(
-                _STRIDES, np.linalg.lstsq(curvature, (weights * wrong) @ moves)[0]
-            )
+            step = np.linalg.lstsq(curvature, (weights * wrong) @ moves)[0]
+            gains = gain + np.outer(_STRIDES, step)
             gain = gains[np.argmin(np.logaddexp(0, -gains @ moves.T) @ weights)]
         order = np.argsort(z @ gain)  # Neighbours in this ranking show where it is wrong.
         pairs = np.hstack([pairs, [order[1:], order[:-1]]])
