@@ -214,3 +214,47 @@ def test_derivatives_hold_across_a_jump_in_the_dynamics():
     solution = ipi.solve(problem)
     assert solution.sensitivity([0.9]).table.derivative.item() == pytest.approx(0.56, rel=0.01)
     assert jax.grad(solution.value)(np.array([0.9])) == pytest.approx(-1.8, rel=0.01)
+
+
+def _stage(x, u, args):
+    return jnp.array([x[1], 250 * (u[0] - 1.5 * jnp.sign(x[1]) - 0.005 * x[1])])
+
+
+STAGE = ipi.Problem(
+    _stage,
+    lambda x, u, args: -(x[0] ** 2) - 0.05 * u[0] ** 2,
+    ipi.Box([-10, -150], [10, 150]),
+    ipi.Box([-6.0], [6.0]),
+    discount_rate=1.0,
+)
+
+
+def test_a_rollout_follows_a_mass_that_dry_friction_holds():
+    path = ipi.rollout(STAGE, lambda x: jnp.array([-1.0]), [0.3, 0.0], 1.0)
+    assert path.discounted_return == pytest.approx(-0.14 * (1 - np.exp(-1)), rel=0.01)
+
+
+@pytest.mark.slow
+def test_lqr_is_not_handed_a_goal_that_friction_stops_it_short_of():
+    policy = ipi.solve(STAGE).policy
+    # LQR sticks, at a cost of 0.23. A PD law that compensates for the friction costs 0.066.
+    assert ipi.rollout(STAGE, policy, [1.0, 0.0], 1.0).discounted_return > -0.066
+
+
+@pytest.mark.slow
+def test_the_value_around_the_box_is_true_or_nan():
+    def levitation(x, u, args):
+        return jnp.array([x[1], 9.81 * (1 - (0.008 * u[0] / x[0]) ** 2)])
+
+    def reward(x, u, args):
+        return -(((x[0] - 0.008) / 1e-3) ** 2) - (x[1] / 0.1) ** 2 - 1.3 * (u[0] - 1) ** 2
+
+    box = ipi.Box([0.005, -0.1], [0.012, 0.1])
+    problem = ipi.Problem(levitation, reward, box, ipi.Box([0.0], [2.5]))
+    solution = ipi.solve(problem)
+    starts = box.centre + 2 * box.radius * np.random.default_rng(0).uniform(-1, 1, (400, 2))
+    values = np.asarray(solution.value(starts))
+    known, inside = ~np.isnan(values), np.all(np.abs(starts - box.centre) <= box.radius, axis=1)
+    assert known[inside].all() and known[~inside].any()
+    returns = ipi.rollout(problem, solution.policy, starts[known], 1.0, points=2).discounted_return
+    np.testing.assert_allclose(values[known], returns, atol=0.05 * np.ptp(values[inside]))

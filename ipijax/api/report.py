@@ -3,7 +3,10 @@
 import numpy as np
 
 from ipijax.interfaces.method import Method
+from ipijax.interfaces.plan import Plan
+from ipijax.problem.box import Box
 from ipijax.tracing.types import Count, Scalar
+from ipijax.verdict.recovery import towards
 from ipijax.verdict.result import Code, Result, Verdict
 
 
@@ -11,6 +14,7 @@ def report(
     kind: str,
     method: Method,
     verdict: Verdict,
+    box: Box,
     tolerance: Scalar,
     iterations: Count | None,
     notes: list[tuple[str, str]],
@@ -26,10 +30,17 @@ def report(
     lines = [
         ("error", f"{float(verdict.error):.2g} of the value's range, rms over the box ({limit})"),
         *notes,
-        *verdict.lines(method.plan.domain),
+        *verdict.lines(_trusted(method.plan, box)),
         ("method", used),
         *[("search", "ended by the time limit")] * method.plan.cut_short,
         *[("windows", method.plan.describe(method.window))] * (not method.plan.stand_in),
     ]
     outcome = "success" if verdict.code == Code.SUCCESS else f"FAILED, {Result(verdict.code)}"
     return "\n".join([f"{kind}: {outcome}", *(f"  {a:<12}{b}" for a, b in lines)])
+
+
+def _trusted(plan: Plan, box: Box) -> Box:
+    """Where the value holds. The domain may have axes for parameters and time after the box's."""
+    domain, n = plan.domain, box.size
+    low, high = np.append(box.low, domain.low[n:]), np.append(box.high, domain.high[n:])
+    return towards(Box(low, high, domain.periodic), domain, plan.trust)

@@ -30,7 +30,8 @@ from ipijax.tracing.types import (
 )
 from ipijax.verdict.result import SolveError
 
-_MOST_STEPS, _MOST_SAMPLES = 16**4, 500_000
+# Chatter rejects several steps for each of the shortest that is taken, and rejections count.
+_MOST_STEPS, _MOST_SAMPLES = 16**5, 500_000
 _STEPS_TO_A_TARGET = 2000  # At least, since a long step could leap a small one.
 
 
@@ -152,11 +153,10 @@ def _rollout(
     if stiff:
         controller = diffrax.ClipStepSizeController(controller, step_ts=jnp.asarray(shares))
     solver: diffrax.AbstractSolver = Rodas3() if stiff else diffrax.Tsit5(scan_kind="bounded")
-    held, most_steps = np.zeros(0), _MOST_STEPS
+    held = np.zeros(0)
     if plant.sampling is not None:
         period, held = plant.sampling.time / duration, np.zeros(plant.actions.size)
         solver, controller = Holding(solver, period, sampled), UpToSamples(controller, period)
-        most_steps *= 16
 
     def path(*parts: Array) -> tuple[Array, Array, Array]:
         x = jnp.concatenate([*parts, clock])
@@ -175,7 +175,7 @@ def _rollout(
             event=event,
             stepsize_controller=controller,
             adjoint=adjoint,
-            max_steps=most_steps,
+            max_steps=_MOST_STEPS,
             throw=False,
         )
         saved: PyTree = solved

@@ -186,7 +186,9 @@ class Answer(eqx.Module):
             return f"{type(self).__name__}(result={self.result}, error={self.error})"
         rounds = getattr(self, "iterations", None)
         name = type(self).__name__
-        return report(name, self.method, self.verdict, self.tolerance, rounds, self._notes())
+        return report(
+            name, self.method, self.verdict, self.states, self.tolerance, rounds, self._notes()
+        )
 
     def _notes(self) -> list[tuple[str, str]]:
         return []

@@ -26,14 +26,13 @@ from ipijax.problem.tracing import trace_policy
 from ipijax.search.attempt import (
     Attempt,
     Task,
-    bench_of,
     feasible_set,
     single_attempt,
 )
 from ipijax.search.driver import Search
 from ipijax.search.planning import planned
 from ipijax.search.progress import Progress
-from ipijax.search.reported import is_smooth, reported
+from ipijax.search.reported import is_smooth, reported, tried_outside
 from ipijax.search.survey import Survey, survey
 from ipijax.search.training import with_modes
 from ipijax.tracing.checks import (
@@ -51,7 +50,6 @@ from ipijax.tracing.types import (
 )
 from ipijax.verdict.faults import refuse_faults
 from ipijax.verdict.judge import USABLE
-from ipijax.verdict.recovery import with_recovery
 from ipijax.verdict.result import MESSAGES, Code, SolveError
 
 _A = TypeVar("_A", bound=Answer)
@@ -145,10 +143,7 @@ def _solved(
             budget,
             progress,
         )
-        if searching and not is_transformed((plant, attempt.policy)):
-            bench = bench_of(plant, attempt.method)
-            verdict = with_recovery(jax.device_get(attempt.verdict), bench, attempt.policy)
-            attempt = attempt._replace(verdict=verdict)
+        attempt = tried_outside(plant, attempt) if searching else attempt
     else:
         assert initial is not None
         attempt = logs.learn(plant, method, initial, data, limit, budget, rounds, progress.round)
@@ -182,6 +177,7 @@ def evaluate(
             attempt = _answer(
                 Task(plant, traced, limit, 0, progress.round), method, budget, progress
             )
+            attempt = tried_outside(plant, attempt)
         else:
             attempt = logs.learn(plant, method, traced, data, limit, budget, 0, progress.round)
     n, m, valid = plant.states.size, plant.actions.size, attempt.verdict.code == Code.SUCCESS

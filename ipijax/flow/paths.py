@@ -178,7 +178,7 @@ def follow(
         ends=paths.x,
         states=jnp.where((times <= reached)[:, None, None], loop.states, paths.x[None]),
         weights=loop.live * (jnp.asarray(jnp.gradient(times)) * jnp.exp(-rate * times))[:, None],
-        earned=loop.earned,
+        earned=jnp.where((times <= reached)[:, None], loop.earned, paths.earned[None]),
         blur=paths.blur,
         ended=paths.ended,
         margins=paths.margin,

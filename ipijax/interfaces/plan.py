@@ -62,6 +62,7 @@ class Plan(eqx.Module):
         stand_in: The name of the controller that earned more than the fit, and took its place.
         identified: Whether it was planned for a model that was identified from logs.
         cut_short: Whether the time limit ended the search.
+        trust: How far from the box to the domain's edge the value holds, as a share of the way.
         handover: If set, the distance from the goal within which LQR acts, in half-widths.
         chosen: The names of the method's settings that the solver filled in.
         stride: If set, on-policy windows are cut short to move at most this many half-widths.
@@ -92,6 +93,7 @@ class Plan(eqx.Module):
     identified: bool = eqx.field(static=True, default=False)
     cut_short: bool = eqx.field(static=True, default=False)
     handover: Scalar | None = None
+    trust: Scalar = eqx.field(default_factory=lambda: np.ones(()))
     chosen: tuple[str, ...] = eqx.field(static=True, default=())
     stride: Scalar | None = None
     modes: Modes = eqx.field(default_factory=Modes, repr=False)

@@ -2,22 +2,25 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ipijax.core.slopes import Loop
 from ipijax.core.values import Confined
 from ipijax.flow.paths import Paths
 from ipijax.problem.box import Box
 from ipijax.problem.plant import Plant
-from ipijax.search.attempt import Attempt, holds_everywhere, judged_value, region_of
+from ipijax.search.attempt import Attempt, bench_of, holds_everywhere, judged_value, region_of
 from ipijax.tracing.arrays import span
-from ipijax.tracing.checks import constant, is_traced
+from ipijax.tracing.checks import constant, is_traced, is_transformed
 from ipijax.tracing.compiler import compiled_with
 from ipijax.tracing.types import (
     Array,
     Scalar,
     Value,
 )
+from ipijax.verdict.recovery import towards, trusted_share, with_recovery
 
 # Each derivative of a fit loses one to two digits. Below the first error the action's derivative is
 # true to 5%. Below the second, the policy's own path gives the optimal value's to well within 1%.
@@ -76,19 +79,45 @@ def is_smooth(plant: Plant, found: Attempt, error: float = _SMOOTH) -> Any:
     return (found.verdict.error < error) & (rich and found.method.plan.horizon is None)
 
 
+def _is_exact(plant: Plant, found: Attempt) -> bool:
+    """Whether the fit is the value at every state."""
+    linear = found.run is not None or (
+        not plant.timed and found.policy.function.formula.degree(0) <= 1
+    )
+    return linear and holds_everywhere(plant, found.method)
+
+
+def tried_outside(plant: Plant, found: Attempt) -> Attempt:
+    """The attempt with its policy and its value tried from beyond the box."""
+    if found.method.recipe or is_transformed((plant, found.policy)):
+        return found
+    bench, verdict = bench_of(plant, found.method), jax.device_get(found.verdict)
+    if found.run is not None:
+        found = found._replace(verdict=with_recovery(verdict, bench, found.policy))
+    box, region = bench.plant.states, region_of(plant, found.method)
+    wider = np.any(region.radius > box.radius)
+    if (
+        not (wider and np.isfinite(verdict.mean_return))
+        or plant.constraints
+        or _is_exact(plant, found)
+    ):
+        return found
+    policy, value = constant((found.policy, judged_value(plant, found)))
+    inside, worst = np.asarray(found.paths.returns), float(verdict.worst)
+    share = trusted_share(bench, region, policy, value, inside, worst)
+    return found._replace(method=found.method.with_plan(trust=np.array(share)))
+
+
 def reported(plant: Plant, found: Attempt, rounds: int | None) -> Reported:
     """The value that was judged, with true derivatives, and NaN where nothing was fitted."""
     method, value = found.method, judged_value(plant, found)
     if found.paths is None:
         return Reported(value, None, None)
     loop = closed_loop(plant, found, rounds)
-    linear = found.run is not None or (
-        not plant.timed and found.policy.function.formula.degree(0) <= 1
-    )
-    if (linear and holds_everywhere(plant, method)) or method.recipe:
+    if _is_exact(plant, found) or method.recipe:
         return Reported(value, loop, region_of(plant, method) if method.recipe else None)
     # Where only the state can vary, a smooth fit's own slope is true, and far cheaper.
     if not rounds or not method.plan.fitter.differentiable:
         value = loop if is_traced((plant, found.policy)) or loop.smooth is None else value
-    region = region_of(plant, method)
+    region = towards(constant(plant.states), region_of(plant, method), constant(method.plan.trust))
     return Reported(Confined(value, region), loop, region)

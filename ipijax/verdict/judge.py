@@ -112,9 +112,10 @@ class Simulated(Verdict):
             )
             lines += [("outside", f"all paths tried come back {reach}")]
         leaving = f"no {'' if np.isnan(self.feasible) else 'feasible '}path leaves it"
-        if self.leaves > 0:
+        if self.leaves > 0 or max(map(domain.distance, (self.low, self.high))) > 1 + 1e-9:
             extent = f"{self._state(self.low)} to {self._state(self.high)}"
-            leaving = f"{float(self.leaves):.1%} of paths leave it, reaching {extent}"
+            some = f"{float(self.leaves):.1%} of paths" if self.leaves > 0 else "some paths"
+            leaving = f"{some} leave it, reaching {extent}"
         region = f"{self._state(domain.low)} to {self._state(domain.high)}; {leaving}"
         return lines + [("trusted", region)] * int(self.code == Code.SUCCESS)
 
@@ -163,12 +164,12 @@ def judge(
     fault = inspect(bench.plant, bench.action_range, needs_affine)[0]
     claims = _claims(bench.plant, critic, policy, bench.starts())
     if value is not critic:
-        claims = claims._replace(predicted=_at(value, bench.starts()))
+        claims = claims._replace(predicted=values_at(value, bench.starts()))
     return _weigh(_bare(bench), domain, claims, paths, fault, tolerance, np.array(fitted))
 
 
 @compiled_with(light=True)
-def _at(value: Value, starts: Array) -> Array:
+def values_at(value: Value, starts: Array) -> Array:
     return jax.vmap(value)(starts)
 
 

@@ -295,9 +295,11 @@ def _scored(
     given_up = bench.barrier.given_up(
         bench.plant, trials.starts[sampled], bench.action_range.centre
     )
-    gains = gain(after[sampled:], (own_later.returns + own_later.blur)[:extra] + given_up)
-    telling = own_later.kept & (own_later.outcomes != Outcome.UNDECIDED)
-    gains = jnp.where(trials.resting & telling[:extra], gains, 0)
+    # A path that is stuck uses up its steps in chatter, and its loss must count all the same.
+    undecided = own_later.outcomes == Outcome.UNDECIDED
+    earned = jnp.where(undecided, own_later.earned[-1], own_later.returns) + own_later.blur
+    gains = gain(after[sampled:], earned[:extra] + given_up)
+    gains = jnp.where(trials.resting & own_later.kept[:extra], gains, 0)
     nearby = resting[-_NEARBY:]
     local_cost = jnp.maximum(nearby.max(), resting[0]) - nearby
     local_scale = jnp.mean(jnp.where(jnp.isfinite(nearby), local_cost, 0)) + _RESOLUTION * scale
