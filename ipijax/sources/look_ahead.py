@@ -38,6 +38,9 @@ from ipijax.tracing.types import (
 _CELLS = 0.25
 # The closing rounds choose actions over this share of a window, as befits a feedback law.
 _CLOSING_SHARE = 0.3
+# They also refine each action so many times, with ever narrower probes. An error in the action
+# costs the value only its square, but it is all there in the policy's gain.
+_CLOSING_PASSES, _NARROWING = 3, 0.12
 # The cost of leaving the domain by its whole width, and of meeting NaN, in typical values.
 _LEAVING, _FORBIDDEN = 10.0, 100.0
 _CHUNK = 2**15
@@ -218,10 +221,11 @@ def _best(
         new = _Choice(action, worth(action))
         return jax.tree.map(functools.partial(jnp.where, new.worth > best.worth), new, best), new
 
-    def refine(best: _Choice, axis: Array) -> tuple[_Choice, None]:
+    def refine(k: Count, best: _Choice) -> _Choice:
         """Probe both ways, and then try the summit of the parabola through the three points."""
         centre, reach = best, action_range.radius + jnp.abs(best.action - action_range.centre)
-        move = axis * reach * 0.3 * 0.4 ** (turn % 4)
+        axis = 1.0 * (np.arange(m) == k % m)
+        move = axis * reach * 0.3 * 0.4 ** (turn % 4) * _NARROWING ** (k // m)
         best, probes = jax.lax.scan(better, best, centre.action + jnp.stack([move, -move]))
         moves, gains = (
             jnp.sum(probes.action - centre.action[None], axis=1),
@@ -230,7 +234,8 @@ def _best(
         slopes = gains / moves
         summit = (slopes[0] * moves[1] - slopes[1] * moves[0]) / (2 * (slopes[0] - slopes[1]))
         summit = jnp.where(slopes[0] < slopes[1], summit, (moves[0] + moves[1]) / 4)
-        return better(best, centre.action + axis * summit)[0], None
+        return better(best, centre.action + axis * summit)[0]
 
     best = jax.lax.scan(better, _Choice(plant.limit(rest), jnp.array(-jnp.inf)), others)[0]
-    return jax.lax.scan(refine, best, jnp.eye(m))[0].action
+    passes = jnp.where(cast(Schedule, method.plan.fitter).closing(rounds), _CLOSING_PASSES, 1)
+    return jax.lax.fori_loop(0, m * passes, refine, best).action
