@@ -258,3 +258,29 @@ def test_the_value_around_the_box_is_true_or_nan():
     assert known[inside].all() and known[~inside].any()
     returns = ipi.rollout(problem, solution.policy, starts[known], 1.0, points=2).discounted_return
     np.testing.assert_allclose(values[known], returns, atol=0.05 * np.ptp(values[inside]))
+
+
+def gompertz(most):
+    """The best harvest is (discount rate + crowding) times the stock, which rests at 1."""
+    return ipi.Problem(
+        lambda x, u, args: x * (0.05 - 0.03 * jnp.log(x)) - u,
+        lambda x, u, args: jnp.log(u[0]),
+        ipi.Box(0.5, 2.0),
+        ipi.Box(0.001, most),
+        discount_rate=0.02,
+    )
+
+
+def test_the_goal_is_found_where_the_reward_alone_presses_the_action_against_a_limit():
+    regulator = ipi.lqr(gompertz(1.0))
+    found = [*regulator.state, *regulator.action, *regulator.gain[0]]
+    np.testing.assert_allclose(found, [1, 0.05, -0.05], rtol=1e-6)
+
+
+def test_a_grid_has_the_true_gain_where_actions_are_small_in_their_range():
+    solution, x = (
+        ipi.solve(gompertz(0.3), ipi.IPI(basis=ipi.Grid(2049))),
+        truth.uniform(gompertz(1)),
+    )
+    np.testing.assert_allclose(solution.policy(x), 0.05 * x, rtol=0.005)
+    np.testing.assert_allclose(solution.gain(x), -0.05, rtol=0.05)

@@ -230,7 +230,9 @@ def _best_steady_state(problem: _Scaled, search: bool) -> tuple[Array, Array, Ar
     """z and its costate, whether they are steady, and whether they meet the conditions above.
 
     A reward with a kink at its goal meets no condition on slopes. Such a goal is nearly always
-    where the reward is zero, so some starts ask for that instead.
+    where the reward is zero, so some starts ask for that instead. And a first costate of zero can
+    press an action against a limit, where the equations give no slope to leave by, so some starts
+    ignore the limits. They count only if they end within them.
     """
     plant, box, n = problem.plant, problem.plant.states, problem.plant.states.size
     size, rate = len(problem.scale), plant.discount_rate * problem.units.time
@@ -238,19 +240,21 @@ def _best_steady_state(problem: _Scaled, search: bool) -> tuple[Array, Array, Ar
     low, high = ((end - problem.guess.action) / problem.units.action for end in limits)
     inset = jnp.minimum(0.25, (high - low) / 4)
 
-    def equations(by_level: Array, unknowns: Array) -> Array:
+    def equations(by_level: Flag, unlimited: Flag, unknowns: Array) -> Array:
         reward, drift, slope = problem.conditions(unknowns)
         action, costate = unknowns[n:size], unknowns[size:]
         slope = jnp.where(by_level, 0, slope)
         in_state = jnp.where(by_level, reward, slope[:n] - rate * costate)
-        return jnp.concatenate([drift, in_state, action - clip(action + slope[n:], low, high)])
+        in_action = jnp.where(unlimited, -slope[n:], action - clip(action + slope[n:], low, high))
+        return jnp.concatenate([drift, in_state, in_action])
 
-    def solve(state: Array, by_level: Flag) -> tuple[Array, Array, Array]:
+    def solve(state: Array, by_level: Flag, unlimited: Flag) -> tuple[Array, Array, Array]:
         start = jnp.zeros(size + n).at[:n].set((state - problem.guess.state) / box.radius)
         # A reward may be infinitely steep at a limit, as a utility of consumption is at zero.
         start = start.at[n:size].set(jnp.clip(0, low + inset, high - inset))
-        unknowns, solved = find_root(lambda y: equations(by_level, y), start)
+        unknowns, solved = find_root(lambda y: equations(by_level, unlimited, y), start)
         x, u = problem.point(unknowns[:size])
+        solved &= ~unlimited | jnp.all(plant.limit(u) == u)
         # Of equally good ones, prefer those that meet the conditions, and then the nearest.
         merit = plant.reward(x, plant.limit(u)) / problem.units.reward
         merit -= 1e-13 * (box.distance(x) ** 2 + 100 * by_level)
@@ -265,9 +269,10 @@ def _best_steady_state(problem: _Scaled, search: bool) -> tuple[Array, Array, Ar
         likely = jnp.stack([problem.guess.state, box.centre, jnp.zeros(n)])
         states = jnp.vstack([likely, box.centre + box.radius * shares, likely])
         by_level = np.arange(len(states)) >= len(states) - len(likely)
+    unlimited = (np.arange(len(states)) % 3 == 1) & ~by_level
 
     def among(states: jax.Array, _: None) -> tuple[jax.Array, PyTree]:
-        unknowns, solved, merit = jax.vmap(solve)(states, by_level)
+        unknowns, solved, merit = jax.vmap(solve)(states, by_level, unlimited)
         best, steady = jnp.argmax(jnp.where(solved, merit, -jnp.inf)), solved.any()
         found = jnp.where(steady, unknowns[best], 0), steady, steady & ~jnp.asarray(by_level)[best]
         return states.at[0].set(problem.point(found[0][:size])[0]), found
