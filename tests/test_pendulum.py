@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -37,7 +38,24 @@ def test_it_swings_up_predicts_its_returns_and_a_finer_basis_gains_little(soluti
 def test_an_off_policy_method_swings_up_with_no_settings(solution):
     found = ipi.solve(PENDULUM, ipi.IEPI())
     ours, best = (truth.simulate(PENDULUM, s.policy, STATES, 8.0)[0] for s in (found, solution))
-    assert np.mean(best - ours) < 0.17
+    assert np.mean(best - ours) < 0.05
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [ipi.IAPI, ipi.IQPI])
+def test_a_saturating_penalty_is_a_feature_of_the_action_and_follows_the_problem(kind):
+    def problem(limit):
+        """Its value is −x², and its policy −limit·tanh(2x / limit)."""
+        reward = ipi.Separable(
+            lambda x, _: -(limit**2) * jnp.log(jnp.cosh(2 * x[0] / limit)),
+            ipi.SaturatingPenalty(limit),
+        )
+        return ipi.Problem(lambda x, u, _: u, reward, ipi.Box(-1, 1))
+
+    method = ipi.solve(problem(1.0), kind(basis=ipi.Polynomials(16))).method
+    x = np.linspace(-1, 1, 21)[:, None]
+    found = ipi.solve(problem(1.3), method).policy(x)
+    np.testing.assert_allclose(found, -1.3 * np.tanh(2 * x / 1.3), atol=1e-3)
 
 
 @pytest.mark.slow

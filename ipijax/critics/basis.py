@@ -65,6 +65,14 @@ class Basis(Critic):
         """Ψ'Ψ, of shape (K, N, K, N), and Ψ'b, if structure gives them without the design Ψ."""
         return None
 
+    def summit(self, weights: Array) -> State | None:
+        """Where φ(x) @ weights is greatest, if a closed form says so and may be clipped."""
+        return None
+
+    def with_penalty(self, penalty: Any) -> Self:
+        """As a basis over the action, the one for a plant with this penalty."""
+        return self
+
     def project(self, function: Callable[[Array], Array], points: Array) -> Any:
         """Weights that come close to a function of a batch of states, at least at the points."""
         design = jax.vmap(self.features)(points)

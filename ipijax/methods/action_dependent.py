@@ -12,6 +12,7 @@ import optax
 from ipijax.critics import Basis, Critic, Polynomials
 from ipijax.critics.improvement.actor import Actor, train
 from ipijax.critics.improvement.policies import BestOfTable
+from ipijax.critics.penalised import Penalised
 from ipijax.interfaces.method import OffPolicy
 from ipijax.interfaces.plan import Weights
 from ipijax.interfaces.settings import optional
@@ -35,7 +36,8 @@ class ActionDependent(OffPolicy):
     """A method whose critic ends in one output for each feature ψ(u) of the action.
 
     Args:
-        action_basis: ψ. By default polynomials, of degree 2 where that is exact.
+        action_basis: ψ. By default quadratics, or 1, u and a `Separable` reward's penalty, where
+            either is exact, and otherwise polynomials of a higher degree.
         optimizer: An optax optimiser. With one, the next policy is an actor over the state basis,
             trained by gradient ascent from zero in each round (appendix D.3). Without, it is the
             exact maximiser of the critic at each state. A `Network` always has an actor, which
@@ -66,9 +68,12 @@ class ActionDependent(OffPolicy):
     def gain(self) -> Array:
         """The advantage, up to a term in x alone, over the critic's action-dependent part."""
 
+    def bind(self, plant: Plant) -> Self:
+        basis = self.action_basis and self.action_basis.with_penalty(plant.penalty)
+        return dataclasses.replace(super().bind(plant), action_basis=basis)
+
     def complete(self, plant: Plant, action_range: Box) -> Self:
-        degree = 2 if plant.action_degree <= 2 else 6 if action_range.size == 1 else 4
-        basis = self.action_basis or Polynomials(degree)
+        basis = self.action_basis or _action_basis(plant)
         # A half-trained network's maximiser may lie anywhere; an actor moves there only slowly.
         optimizer, steps = (None, 100) if self.basis is None or self.basis.linear else (_ADAM, 4)
         return dataclasses.replace(
@@ -119,6 +124,16 @@ class ActionDependent(OffPolicy):
 
     def action_features(self, actions: Array) -> Array:
         return jax.vmap(self.action_basis.features)(actions)
+
+
+def _action_basis(plant: Plant) -> Basis:
+    """The fewest features that hold the Hamiltonian, or else polynomials that come near it."""
+    if plant.action_degree <= 2:
+        return Polynomials(2)
+    affine = plant.coupling is not None and plant.coupling.formula.degree(1) <= 1
+    if affine and plant.penalty is not None and plant.penalty.decoupled:
+        return Penalised(plant.penalty)
+    return Polynomials(6 if plant.actions.size == 1 else 4)
 
 
 class OverActions(eqx.Module):

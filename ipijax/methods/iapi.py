@@ -45,6 +45,9 @@ class IAPI(ActionDependent):
         weights = chunked_map(
             lambda x: jnp.append(0.0, self.action_basis.features(policy(x))), states
         )
+        if self.basis.linear and not self.recipe:
+            # Each counts as one window does. As the paper weighs them, they bend a fit at kinks.
+            weights *= self.window * self.gain
         return (Rows(states[:, None], weights[:, None], jnp.zeros(len(states)), grid=grid),)
 
     def readout(self, u: Action, reference: Array) -> Array:

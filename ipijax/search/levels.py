@@ -27,7 +27,7 @@ _CHEAP_WEIGHTS = 600
 _MOST_WEIGHTS = 2000
 _MOST_KNOTS = 70_000
 _MOST_NODES = 400_000
-_GAUSSIAN_SIZES, _GAUSSIAN_RIDGE = (14, 20), 1e-5
+_GAUSSIAN_SIZES, _GAUSSIAN_RIDGE = (14, 28, 40), 1e-5
 _SCOUTING_SIZES = {1: 161, 2: 81, 3: 25}
 # A first grid or network leaves a few thousandths of regret, and each later one about half as much.
 _WORTH_TRYING, _WORTH_REFINING = 2e-3, 1e-2

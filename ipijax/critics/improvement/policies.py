@@ -11,7 +11,7 @@ from ipijax.critics import Basis, Critic
 from ipijax.critics.improvement.maximiser import Maximiser
 from ipijax.problem.box import Box
 from ipijax.problem.plant import Plant
-from ipijax.tracing.arrays import at_limits, scatter
+from ipijax.tracing.arrays import at_limits, clip, scatter
 from ipijax.tracing.compiler import total
 from ipijax.tracing.types import (
     Action,
@@ -83,6 +83,8 @@ class BestOfTable(eqx.Module):
     def __call__(self, x: State) -> Array:
         table = self.scale * self.basis.apply(self.critic, x)[-self.action_basis.count :]
         maximiser, degree = self.maximiser, self.action_basis.polynomial_degree
+        if (summit := self.action_basis.summit(table)) is not None:
+            return clip(summit, maximiser.limits.low, maximiser.limits.high)
         if degree > 2:  # Such a fit says nothing beyond the actions that were tried.
             maximiser = Maximiser(maximiser.action_range, maximiser.action_range, True)
         return maximiser(lambda u: total(table * self.action_basis.features(u)), degree)
