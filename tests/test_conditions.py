@@ -66,6 +66,14 @@ def test_a_wall_is_kept_and_starts_beyond_it_return_at_full_speed(at_the_wall):
     assert "feasible" in str(at_the_wall) and at_the_wall.verdict.margin > 0
 
 
+def test_the_value_around_a_constrained_box_is_true_or_nan(at_the_wall):
+    x = np.linspace(-4, -1, 61)
+    values = np.asarray(at_the_wall.value(x[:, None]))
+    known = ~np.isnan(values)
+    assert known[-2:].all() and not known[0]
+    np.testing.assert_allclose(values[known], walled_value(x[known]), atol=0.03)
+
+
 def test_what_is_feasible_is_saved(at_the_wall, tmp_path):
     ipi.save(tmp_path / "saved", at_the_wall)
     loaded = ipi.load(tmp_path / "saved")

@@ -143,7 +143,7 @@ def _solved(
             budget,
             progress,
         )
-        attempt = tried_outside(plant, attempt) if searching else attempt
+        attempt = tried_outside(plant, attempt)
     else:
         assert initial is not None
         attempt = logs.learn(plant, method, initial, data, limit, budget, rounds, progress.round)

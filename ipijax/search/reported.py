@@ -88,20 +88,21 @@ def _is_exact(plant: Plant, found: Attempt) -> bool:
 
 
 def tried_outside(plant: Plant, found: Attempt) -> Attempt:
-    """The attempt with its policy and its value tried from beyond the box."""
-    if found.method.recipe or is_transformed((plant, found.policy)):
+    """The attempt with its policy and its value tried from beyond the box.
+
+    Under a transform the trials would be compiled afresh, so the value keeps to the box.
+    """
+    if found.method.recipe:
         return found
+    if is_transformed((plant, found.policy)):
+        return found._replace(method=found.method.with_plan(trust=np.zeros(())))
     bench, verdict = bench_of(plant, found.method), jax.device_get(found.verdict)
     if found.run is not None:
         found = found._replace(verdict=with_recovery(verdict, bench, found.policy))
     box, region = bench.plant.states, region_of(plant, found.method)
     wider = np.any(region.radius > box.radius)
-    if (
-        not (wider and np.isfinite(verdict.mean_return))
-        or plant.constraints
-        or _is_exact(plant, found)
-    ):
-        return found
+    if not (wider and np.isfinite(verdict.mean_return)) or _is_exact(plant, found):
+        return found._replace(method=found.method.with_plan(trust=np.ones(())))
     policy, value = constant((found.policy, judged_value(plant, found)))
     inside, worst = np.asarray(found.paths.returns), float(verdict.worst)
     share = trusted_share(bench, region, policy, value, inside, worst)

@@ -69,7 +69,7 @@ def trusted_share(
     claimed, finite = np.asarray(values_at(value, nested)), inside[np.isfinite(inside)]
     spans = np.fmax(np.ptp(finite), finite.max() - claimed)
     wrong = np.abs(claimed - paths.returns) > max(_MOST_MISS, worst) * spans
-    wrong &= ~_meaningless(paths) & (paths.outcomes != Outcome.UNDECIDED)
+    wrong &= paths.kept & ~_meaningless(paths) & (paths.outcomes != Outcome.UNDECIDED)
     return _SHORT_OF_A_MISS * shares[wrong].min() if wrong.any() else 1.0
 
 
