@@ -1,5 +1,7 @@
 """Optimal feedback control in continuous time, by Lee and Sutton's integral policy iterations."""
 
+from typing import TYPE_CHECKING, Any
+
 from ipijax import paper, plot, systems
 from ipijax.api.baselines import LQR, lqr, regret
 from ipijax.api.compare import compare
@@ -35,11 +37,27 @@ from ipijax.problem.episode import Episode
 from ipijax.problem.penalties import QuadraticPenalty, SaturatingPenalty
 from ipijax.problem.problem import Problem
 from ipijax.problem.structure import ControlAffine, Decomposed, Separable
-from ipijax.readers.read_log import read_log
 from ipijax.systems import lqr_problem
 from ipijax.verdict.result import Code, SolveError
 
+if TYPE_CHECKING:
+    from ipijax.readers.read_log import read_log
+
 _pickling.register()
+
+
+def __getattr__(name: str) -> Any:
+    """The reader of logs needs pandas, which is slow to import."""
+    if name != "read_log":
+        raise AttributeError(f"module 'ipijax' has no attribute {name!r}")
+    from ipijax.readers.read_log import read_log
+
+    return read_log
+
+
+def __dir__() -> list[str]:
+    return __all__
+
 
 __all__ = [
     "IAPI",

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ipijax.api.figures import subplots
+from ipijax.api.display import subplots
 from ipijax.api.rollout import Rollout
 from ipijax.api.solution import Answer, Solution
 from ipijax.tracing.types import (

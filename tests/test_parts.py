@@ -1,5 +1,8 @@
 """Bases, the maximiser and the solvers, each against a plain or exact counterpart."""
 
+import subprocess
+import sys
+
 import diffrax
 import jax
 import jax.numpy as jnp
@@ -124,3 +127,9 @@ def test_batches_of_matrices_reach_lapack_one_at_a_time():
     np.testing.assert_allclose(changes, -true @ matrices.swapaxes(2, 3) @ true, atol=1e-9)
     calls = [s for s in jax.jit(slope).lower(matrices).as_text().splitlines() if "lapack" in s]
     assert not [call for call in calls if "x12x12xf64" in call]
+
+
+def test_importing_leaves_out_the_libraries_for_tables_and_plots():
+    script = "import sys, ipijax; print(*{name.split('.')[0] for name in sys.modules})"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert "jax" in loaded and not {"pandas", "matplotlib"} & set(loaded)

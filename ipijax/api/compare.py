@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
-import pandas as pd
 
+from ipijax.api.display import Table, tabulated
 from ipijax.api.solution import Solution
 from ipijax.api.solve import solve
 from ipijax.methods import Method
@@ -15,7 +15,7 @@ from ipijax.problem.problem import Problem
 
 def compare(
     problem: Problem, methods: Iterable[Method] | Mapping[str, Method], **options: Any
-) -> pd.DataFrame:
+) -> Table:
     """Solve with each method twice, and tabulate how it did.
 
     The columns are ``compile_time`` (the first call less the second) and ``run_time`` (the second)
@@ -49,7 +49,7 @@ def compare(
     if len(refusals) == len(rows):
         raise refusals[0] if refusals else ValueError("compare needs at least one method.")
     columns = ["method", "compile_time", "run_time", "error", "closed_loop_return", "result"]
-    return pd.DataFrame(rows, columns=columns).set_index("method")
+    return tabulated(rows, columns=columns).set_index("method")
 
 
 def timed_solve(problem: Problem, method: Method | None, **options: Any) -> tuple[Solution, float]:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 import numpy as np
-import pandas as pd
 
+from ipijax.api.display import Table, tabulated
 from ipijax.api.sensitivity_table import Study
 from ipijax.tracing.checks import require_positive
 from ipijax.verdict.bench import Bench
@@ -14,7 +14,7 @@ from ipijax.verdict.margins import Change, greatest_multiples
 _MOST_NUMBERS = 32
 
 
-def margins(study: Study, bench: Bench, names: Sequence[str] | None, within: float) -> pd.DataFrame:
+def margins(study: Study, bench: Bench, names: Sequence[str] | None, within: float) -> Table:
     """See `ipijax.Solution.margins`."""
     require_positive(within, "within")
     labels, numbers = study.labels, np.asarray(study.loop.plant.numbers)
@@ -45,4 +45,4 @@ def margins(study: Study, bench: Bench, names: Sequence[str] | None, within: flo
     )
     least, most = nominal + sides * sizes * np.where(caps < 1, np.minimum(multiples, 1), multiples)
     columns = {"nominal": nominal, "least": least, "most": most}
-    return pd.DataFrame(columns, index=["loop gain", "loop delay", *names])
+    return tabulated(columns, index=["loop gain", "loop delay", *names])

@@ -1,5 +1,6 @@
 """The short report that printing an answer gives."""
 
+import jax
 import numpy as np
 
 from ipijax.interfaces.method import Method
@@ -20,6 +21,7 @@ def report(
     notes: list[tuple[str, str]],
 ) -> str:
     """A few lines: the outcome, the evidence, and the choices made."""
+    verdict, trusted = jax.device_get((verdict, _trusted(method.plan, box)))
     limit = f"tolerance {float(tolerance):g}" if tolerance < np.inf else "no tolerance"
     rounds = "" if iterations is None else f", {int(iterations)} rounds"
     used = f"{method.name} with {method.basis}{rounds}"
@@ -30,7 +32,7 @@ def report(
     lines = [
         ("error", f"{float(verdict.error):.2g} of the value's range, rms over the box ({limit})"),
         *notes,
-        *verdict.lines(_trusted(method.plan, box)),
+        *verdict.lines(trusted),
         ("method", used),
         *[("search", "ended by the time limit")] * method.plan.cut_short,
         *[("windows", method.plan.describe(method.window))] * (not method.plan.stand_in),

@@ -8,9 +8,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 
-from ipijax.api.figures import subplots
+from ipijax.api.display import Table, subplots, tabulated
 from ipijax.core.slopes import Loop
 from ipijax.core.values import is_beyond
 from ipijax.problem.box import Box
@@ -45,7 +44,7 @@ class Sensitivity:
     """
 
     value: float
-    table: pd.DataFrame
+    table: Table
 
     def plot(self) -> Any:
         """Bars of the derivatives and elasticities, with their errors."""
@@ -130,7 +129,7 @@ class Study(eqx.Module):
             "elasticity": slopes * relative,
             "elasticity_error": np.abs(errors * relative) + np.abs(slopes * relative) * doubt,
         }
-        return Sensitivity(float(value), pd.DataFrame(columns, index=self.labels))
+        return Sensitivity(float(value), tabulated(columns, index=self.labels))
 
 
 @compiled

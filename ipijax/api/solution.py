@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Self
 import equinox as eqx
 import jax
 import numpy as np
-import pandas as pd
 
+from ipijax.api.display import Table
 from ipijax.api.margins import margins
 from ipijax.api.neighbours import to_control
 from ipijax.api.report import report
@@ -147,7 +147,7 @@ class Answer(eqx.Module):
             raise SolveError(f"A failed answer has no true derivatives.\n{self}", self)
         return study.at(x)
 
-    def margins(self, names: Sequence[str] | None = None, within: float = 0.05) -> pd.DataFrame:
+    def margins(self, names: Sequence[str] | None = None, within: float = 0.05) -> Table:
         """How far the real loop may differ from the design before it stops reaching the goal.
 
         The rows are a factor on the feedback, a delay of the action, and each number in ``args``.

@@ -14,7 +14,7 @@ from ipijax.core.rounds import Round, finished, first_state, step
 from ipijax.interfaces.method import Method
 from ipijax.interfaces.plan import Weights
 from ipijax.problem.plant import Plant
-from ipijax.tracing.checks import constant, is_transformed
+from ipijax.tracing.checks import constant, is_transformed, recast
 from ipijax.tracing.compiler import compiled, compiled_with
 from ipijax.tracing.types import (
     Array,
@@ -120,7 +120,7 @@ def _as_it_stands(
     method: Method, first: Round, before: Round, state: Round, trail: Weights, changes: Array
 ) -> Run:
     """The last round's critic, and the policy improved from it."""
-    weights = jax.tree.map(lambda leaf: leaf.astype(float), state.weights)
+    weights = recast(state.weights, float)
     differentiable = np.array(method.plan.fitter.differentiable)
     return Run(
         weights, weights.critic, before, first, trail, changes, state.so_far.rounds, differentiable

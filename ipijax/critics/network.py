@@ -13,6 +13,7 @@ from ipijax.critics.critic import Critic, Fitting, Use
 from ipijax.problem.modes import Modes
 from ipijax.problem.track import Track
 from ipijax.tracing.checks import as_count
+from ipijax.tracing.compiler import compiled_with
 from ipijax.tracing.types import (
     Array,
     Matrix,
@@ -27,6 +28,16 @@ _CEILING = 1.5
 _SHARPNESS = 16
 
 Layers = tuple[eqx.nn.Linear, ...]
+
+
+@compiled_with("sizes", "seed", light=True)
+def _layers(sizes: tuple[int, ...], seed: int) -> Layers:
+    keys = jax.random.split(jax.random.key(seed), len(sizes) - 1)
+    *hidden, last = (
+        eqx.nn.Linear(a, b, key=key) for a, b, key in zip(sizes, sizes[1:], keys, strict=False)
+    )
+    # Equinox's default leaves deep SiLU layers almost linear.
+    return *jax.tree.map(lambda w: 2 * w, hidden), jax.tree.map(lambda w: w / 10, last)
 
 
 class Network(Critic):
@@ -106,12 +117,7 @@ class Network(Critic):
     def init(self, outputs: int) -> Layers:
         squared = 0 if self.pin is None else self.heads * self._squares
         sizes = [self._inputs, *[self.width] * self.depth, outputs + squared]
-        keys = jax.random.split(jax.random.key(self.seed), self.depth + 1)
-        *hidden, last = (
-            eqx.nn.Linear(a, b, key=key) for a, b, key in zip(sizes, sizes[1:], keys, strict=False)
-        )
-        # Equinox's default leaves deep SiLU layers almost linear.
-        return *jax.tree.map(lambda w: 2 * w, hidden), jax.tree.map(lambda w: w / 10, last)
+        return _layers(tuple(sizes), self.seed)
 
     def apply(self, weights: Layers, x: State) -> Array:
         outputs = self.unscaled(weights, self.embed(x).astype(weights[0].weight.dtype))
@@ -162,9 +168,11 @@ class Network(Critic):
         periodic = self._periodic
         angles = np.pi * z[np.flatnonzero(periodic)]
         h = jnp.concatenate([2 * z[np.flatnonzero(~periodic)], jnp.sin(angles), jnp.cos(angles)])
-        for layer in weights[:-1]:
-            h = jax.nn.silu(layer(h))
-        return weights[-1](h)
+        # A GPU would keep three digits, and near the goal the value is a difference of two passes.
+        with jax.default_matmul_precision("float32"):
+            for layer in weights[:-1]:
+                h = jax.nn.silu(layer(h))
+            return weights[-1](h)
 
     def _roots(self, weights: Layers, z: Array) -> tuple[Array, Array]:
         """The plain outputs, and for each head the terms that are squared."""

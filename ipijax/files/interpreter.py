@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import jax.scipy.special
 import numpy as np
-import scipy.special
+import scipy
 
 from ipijax.files.program import COMPARISONS, REDUCTIONS, Block, Loop, Program, Shape, slices
 

@@ -12,6 +12,7 @@ from ipijax.critics import Critic
 from ipijax.critics.rows import Rows
 from ipijax.fitters.soap import descend, scheduled_rate, soap_state
 from ipijax.interfaces.fitter import Equations, Scheduled
+from ipijax.tracing.checks import recast
 from ipijax.tracing.types import (
     Array,
     Count,
@@ -65,7 +66,7 @@ class Descent(Scheduled):
     def init(
         self, basis: Critic, critic: Parameters, states: Array
     ) -> tuple[Parameters, _Progress]:
-        critic = jax.tree.map(lambda leaf: leaf.astype(np.float32), critic)
+        critic = recast(critic, np.float32)
         return critic, _Progress(
             states, soap_state(critic), jax.random.PRNGKey(basis.training[1]), np.array(0)
         )

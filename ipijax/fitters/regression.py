@@ -17,7 +17,7 @@ from jaxtyping import PyTree
 from ipijax.critics import Critic, Network
 from ipijax.fitters.soap import descend, scheduled_rate, soap_state
 from ipijax.interfaces.fitter import Convergence, Equations, Guidance, Scheduled
-from ipijax.tracing.checks import is_traced
+from ipijax.tracing.checks import is_traced, recast
 from ipijax.tracing.types import (
     Array,
     Count,
@@ -88,7 +88,7 @@ class Regression(Scheduled):
     def init(
         self, basis: Network, critic: Parameters, states: Array
     ) -> tuple[Parameters, _Progress]:
-        critic = jax.tree.map(lambda leaf: leaf.astype(np.float32), critic)
+        critic = recast(critic, np.float32)
         (count, m), (n,) = self.rows, jax.eval_shape(lambda x: basis.embed(x), states[0]).shape
         blank: Any = (
             np.zeros((_REMEMBERED, count, *s), np.float32) for s in [(n,), (), (n,), (n, m), ()]

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import PyTree
 
+from ipijax.tracing.compiler import compiled_with
 from ipijax.tracing.linalg import singly
 from ipijax.tracing.types import (
     Array,
@@ -41,6 +42,7 @@ def _eigenbasis(covariance: Array) -> Array:
     return jnp.linalg.eigh(covariance.astype(float))[1].astype(covariance.dtype)
 
 
+@compiled_with(light=True)
 def soap_state(weights: Array) -> PyTree:
     """The optimiser's state before any step."""
     return scale_by_soap().init(weights)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg, spatial
+import scipy
 
 from ipijax.interfaces.method import Method
 from ipijax.logs.freedom import LEAST_FREE, Measured
@@ -42,7 +42,7 @@ def whitener(gram: np.ndarray, local: bool) -> np.ndarray:
     """The inverse of a Cholesky factor. Features that are hardly visited count for little."""
     shift = (1e-6 if local else 1e-13) * np.trace(gram) / len(gram) + 1e-300
     factor = np.linalg.cholesky(gram + shift * np.eye(len(gram)))
-    return linalg.solve_triangular(factor, np.eye(len(gram)), lower=True)
+    return scipy.linalg.solve_triangular(factor, np.eye(len(gram)), lower=True)
 
 
 def excitation(
@@ -73,7 +73,7 @@ def excitation(
     state = np.append(np.arange(features), -1)
     explained = whitener(gram[np.ix_(state, state)], local) @ gram[state, actions]
     left = (gram[actions, actions] - explained.T @ explained) * count / max(count - features, 1)
-    free = linalg.eigvalsh(left, total + 1e-12 * gram[-1, -1] * np.eye(m))[0]
+    free = scipy.linalg.eigvalsh(left, total + 1e-12 * gram[-1, -1] * np.eye(m))[0]
 
     moved = _above_noise(
         logged.steps, plant.states, method.plan.action_range, sliding, logged.scales.noise
@@ -116,7 +116,7 @@ def coverage(steps: Steps, box: Box, visits: int) -> float:
     if not len(z):
         return 0.0
     sizes, radius = np.where(box.periodic, 2.0, 8.0), min(2 * _CELLS ** (-1 / max(box.size, 2)), 1)
-    tree = spatial.KDTree((z + 4) % sizes, boxsize=sizes)
+    tree = scipy.spatial.KDTree((z + 4) % sizes, boxsize=sizes)
     points = (2 * scatter(512 if box.size < 8 else 64, box.size, seed=5) + 3) % sizes
     if visits == 1:
         return float(np.mean(tree.query(points, p=np.inf)[0] <= radius))

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 
 import numpy as np
-from scipy import linalg, optimize, special
+import scipy
 
 from ipijax.logs.actions import logged_range
 from ipijax.logs.scales import Scales, embedded, powers, thinned
@@ -53,7 +53,7 @@ class Freedom:
         dt, tapers = self._steps.dt, slide(self._steps, window).matrix()
         whole, *frees = (tapers @ (dt[:, None] * part) for part in self._parts)
         total = whole.T @ whole + 1e-12 * np.sum((tapers @ dt) ** 2) * np.eye(whole.shape[1])
-        return float(np.clip(min(linalg.eigvalsh(f.T @ f, total)[0] for f in frees), 0, 1))
+        return float(np.clip(min(scipy.linalg.eigvalsh(f.T @ f, total)[0] for f in frees), 0, 1))
 
     @functools.cached_property
     def share(self) -> float:
@@ -106,7 +106,7 @@ def _monotone(action: np.ndarray, z: np.ndarray, jitter: np.ndarray) -> np.ndarr
     gain = _index(action, z)
     asked, doubt = z @ gain, _NOISE_BAND * np.std(jitter @ gain)
     order = np.argsort(asked)
-    curve = asked[order], optimize.isotonic_regression(action[order]).x
+    curve = asked[order], scipy.optimize.isotonic_regression(action[order]).x
     return np.clip(action, np.interp(asked - doubt, *curve), np.interp(asked + doubt, *curve))
 
 
@@ -123,7 +123,7 @@ def _index(action: np.ndarray, z: np.ndarray) -> np.ndarray:
         rises, gain = action[pairs[0]] - action[pairs[1]], np.zeros(z.shape[1])
         moves, weights = np.sign(rises)[:, None] * (z[pairs[0]] - z[pairs[1]]), np.abs(rises)
         for _ in range(_NEWTON_STEPS):
-            wrong = special.expit(-moves @ gain)
+            wrong = scipy.special.expit(-moves @ gain)
             curvature = (moves.T * weights * wrong * (1 - wrong)) @ moves
             step = np.linalg.lstsq(curvature, (weights * wrong) @ moves)[0]
             gains = gain + np.outer(_STRIDES, step)

@@ -5,7 +5,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
+import scipy
 
 from ipijax.fitters.instruments import Chunks, taper_at
 from ipijax.logs.scales import thinned
@@ -44,7 +44,7 @@ class Sliding(NamedTuple):
         first = np.searchsorted(self.clock, self.start, "right")
         return first, np.searchsorted(self.clock, self.start + self.length, "left")
 
-    def matrix(self) -> sparse.csr_array:
+    def matrix(self) -> "scipy.sparse.csr_array":
         """The tapers, one a row."""
         first, end = self.extents
         pointers = np.append(0, np.cumsum(end - first))
@@ -52,7 +52,9 @@ class Sliding(NamedTuple):
         step = np.arange(pointers[-1]) - (pointers[:-1] - first)[window]
         phase = (self.clock[step] - self.start[window]) / self.length[window]
         shape = (len(first), len(self.clock))
-        return sparse.csr_array((self.height[window] * taper_at(phase), step, pointers), shape)
+        return scipy.sparse.csr_array(
+            (self.height[window] * taper_at(phase), step, pointers), shape
+        )
 
     def chunks(self, features: int, padded: int) -> tuple[Chunks, np.ndarray, int]:
         """The windows in batches of chunks, where each block starts, and the rows in a chunk."""
@@ -108,7 +110,7 @@ def slide(steps: Steps, window: float) -> Sliding:
     return Sliding((edges[:-1] + edges[1:]) / 2, start, lengths[run], height[run])
 
 
-def sampled_tapers(steps: Steps, window: float) -> tuple[sparse.csr_array, np.ndarray]:
+def sampled_tapers(steps: Steps, window: float) -> tuple["scipy.sparse.csr_array", np.ndarray]:
     """Enough windows for a regression, and the steps that are their columns.
 
     They are shorter than asked for if the logs are so short that there would be too few.

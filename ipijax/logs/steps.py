@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy import ndimage
+import scipy
 
 from ipijax.problem.box import Box
 from ipijax.problem.episode import Episode, Logs, as_episodes
@@ -86,7 +86,9 @@ def near(steps: Steps, box: Box) -> Steps:
         )
         for margin in (_MARGIN, 4 * _MARGIN)
     )
-    kept = steps.select(close | (loose & ndimage.binary_closing(close, np.ones(_BRIEF, bool))))
+    kept = steps.select(
+        close | (loose & scipy.ndimage.binary_closing(close, np.ones(_BRIEF, bool)))
+    )
     return kept if len(kept.dt) else steps
 
 
@@ -122,7 +124,7 @@ def _gaps(dt: np.ndarray) -> np.ndarray:
     lengths = dt[moving]
     if len(lengths) and lengths.max() > 1.5 * lengths.min():
         median, quartile = (
-            ndimage.percentile_filter(lengths, share, _NEIGHBOURS, mode="reflect")
+            scipy.ndimage.percentile_filter(lengths, share, _NEIGHBOURS, mode="reflect")
             for share in (50, 25)
         )
         gaps[moving] = lengths > median + np.maximum(median / 2, 6 * (median - quartile))

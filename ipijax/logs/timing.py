@@ -8,7 +8,7 @@ import itertools
 from typing import NamedTuple
 
 import numpy as np
-from scipy import optimize
+import scipy
 
 from ipijax.logs.actions import action_terms, logged_range
 from ipijax.logs.scales import Scales, embedded, powers
@@ -114,7 +114,7 @@ def find_timing(steps: Steps, box: Box, scales: Scales) -> Timing:
     best = min([*delays, *lags], key=misfit)
     reach = max(np.abs(best).max() / 3, interval / 2)
     options = {"initial_simplex": best + reach * np.eye(3, 2), "maxfev": 80, "xatol": interval / 20}
-    best = optimize.minimize(misfit, best, method="Nelder-Mead", options=options).x
+    best = scipy.optimize.minimize(misfit, best, method="Nelder-Mead", options=options).x
     # Noise can trade a little delay for lag, and a plain shift is the easier to mend.
     shift = np.array([best[0] + abs(best[1]), 0])
     best = shift if np.min(unexplained(best) / unexplained(shift)) > 0.9 else best

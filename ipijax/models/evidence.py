@@ -5,8 +5,8 @@ from typing import Self
 
 import jax
 import numpy as np
+import scipy
 from jaxtyping import PyTree
-from scipy import optimize
 
 from ipijax.logs.freedom import LEAST_FREE, Measured
 from ipijax.logs.scales import Scales, spread, thinned
@@ -135,7 +135,9 @@ class Evidence(Measured):
         if not target.goal.found or not np.isfinite(speeds(along)).all():
             return equations, members
         if len(along):
-            along = optimize.least_squares(lambda z: np.append(speeds(z)[0], 1e-3 * z), along).x
+            along = scipy.optimize.least_squares(
+                lambda z: np.append(speeds(z)[0], 1e-3 * z), along
+            ).x
         found = speeds(along)
         if np.any(np.abs(found[0]) > np.maximum(_DEVIATIONS * found[1:].std(0), _SLOW)):
             return equations, members

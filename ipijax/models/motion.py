@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from scipy import optimize, sparse
+import scipy
 
 from ipijax.logs.sliding import sampled_tapers
 from ipijax.logs.steps import Steps, wrapped
@@ -30,7 +30,7 @@ _STAGES, _STEPS = 3, 50
 class Motion(NamedTuple):
     """Windows over some steps, and their numbers, lengths, changes, middles and actions."""
 
-    tapers: sparse.csr_array
+    tapers: "scipy.sparse.csr_array"
     steps: np.ndarray
     dt: np.ndarray
     change: np.ndarray
@@ -71,7 +71,7 @@ def guessed_numbers(equations: Equations, motion: Motion) -> Equations:
         return np.where(signs == 0, factors, signs * np.expm1(factors.clip(-30, 30)))
 
     def best(function: Callable[[np.ndarray], np.ndarray], start: np.ndarray) -> np.ndarray:
-        return optimize.least_squares(function, start, max_nfev=_MOST_EVALUATIONS).x
+        return scipy.optimize.least_squares(function, start, max_nfev=_MOST_EVALUATIONS).x
 
     # At first no number changes sign, or a step could leap over the pole of 1 / mass.
     numbers = np.zeros(len(signs))
@@ -104,7 +104,7 @@ def trained(equations: Equations, motion: Motion, expected: np.ndarray) -> Equat
     values, settings = weights[free], {"loss": "soft_l1", "max_nfev": max(_STEPS // n, 5)}
     for _ in range(_STAGES):
         sizes = 3 * np.sqrt(np.mean(misses(values) ** 2, axis=0)) + _PULL
-        values = optimize.least_squares(scaled, values, slopes, args=(sizes,), **settings).x
+        values = scipy.optimize.least_squares(scaled, values, slopes, args=(sizes,), **settings).x
     return equations.with_weights(placed(values))
 
 

@@ -4,7 +4,7 @@ import itertools
 from typing import NamedTuple
 
 import numpy as np
-from scipy import ndimage
+import scipy
 
 from ipijax.logs.scales import Scales, thinned
 from ipijax.logs.sliding import bucket
@@ -56,7 +56,7 @@ def cleaned(steps: Steps, box: Box, scales: Scales) -> Steps:
         np.arange(len(x)) - 2, firsts[owner], np.maximum(ends[owner] - 4, firsts[owner])
     )
     median = np.median(x[np.minimum(lowest[:, None] + np.arange(5), ends[owner, None])], axis=1)
-    local = ndimage.median_filter(np.abs(np.diff(median, axis=0, append=median[-1:])), (9, 1))
+    local = scipy.ndimage.median_filter(np.abs(np.diff(median, axis=0, append=median[-1:])), (9, 1))
     typical = np.maximum(local, np.quantile(local, 0.9, axis=0))
     x = np.where(np.abs(x - median) > _GLITCH * (scales.noise + typical), median, x)
     steps = steps._replace(x=np.stack([x[starts], x[starts + 1]], axis=1))

@@ -147,7 +147,7 @@ class Search:
         best = found = self._contest(found)
         policy, plan = found.policy, found.method.plan
         if policy.regulator.exists and plan.handover is None and plan.stand_in is None:
-            for radius in (WIDE_HANDOVER, policy.radius / 8):
+            for radius in (WIDE_HANDOVER, float(policy.radius) / 8):
                 if not admissible(best) or best.verdict.local_regret <= MOST_REGRET / 2:
                     break
                 other = found._replace(

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.ndimage import gaussian_filter1d
+import scipy
 
 from ipijax.critics import Grid
 from ipijax.critics.grid import MOST_GRADING
@@ -130,7 +130,7 @@ def graded(
             parts += [(share, np.mean(1 / (distance + _CORE), axis=0))] if len(states) else []
         if visited is not None:
             counts = np.histogram(visited[:, k], edges)[0].astype(float)
-            parts += [(_ON_PATHS, np.sqrt(gaussian_filter1d(counts, _BINS / 32)))]
+            parts += [(_ON_PATHS, np.sqrt(scipy.ndimage.gaussian_filter1d(counts, _BINS / 32)))]
         density = sum(share * part / part.mean() for share, part in parts)
         density = np.minimum(density / np.mean(density), MOST_GRADING / 3)
         knots.append(_through(edges, density, float(np.median(foci[:, k])), size))

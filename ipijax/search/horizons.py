@@ -4,11 +4,14 @@ import dataclasses
 
 import numpy as np
 
+from ipijax.flow.paths import Paths
 from ipijax.interfaces.plan import Horizon
+from ipijax.problem.box import Box
 from ipijax.problem.plant import Plant
 from ipijax.search.attempt import Attempt, Task, judged
 from ipijax.search.progress import Progress
 from ipijax.search.standings import error, misfit
+from ipijax.tracing.compiler import compiled_with
 from ipijax.tracing.types import (
     Scalar,
 )
@@ -30,7 +33,7 @@ _TABLE_STRIDE, _NETWORK_STRIDE = 0.3, 2.5
 
 def looking_ahead(task: Task, best: Attempt, progress: Progress) -> Attempt:
     """The attempt with a value that follows the closed loop before it asks the critic."""
-    duration = np.max(best.paths.settling_times(best.method.plan.units.time, _LEFT_TO_CRITIC))
+    duration = np.asarray(_settled_by(best.paths, best.method.plan.units.time))
     tried = [best]
     if task.plant.constraints is not None:  # A start that breaks one may take much longer.
         faded = -np.log(_LEFT_TO_CRITIC) / (task.plant.discount_rate or np.inf)
@@ -55,12 +58,22 @@ def looking_ahead(task: Task, best: Attempt, progress: Progress) -> Attempt:
 def watched(plant: Plant, found: Attempt) -> Attempt:
     """The attempt with a horizon for `feasible`, whose steps move less than a back-off."""
     plan = found.method.plan
-    duration = np.max(found.paths.arrival_times(plant.states, plan.units.time, _ARRIVED))
+    duration = np.asarray(_arrived_by(found.paths, plant.states, plan.units.time))
     stride = _TABLE_STRIDE if found.method.basis.linear else _NETWORK_STRIDE
     horizon = _horizon(
         found, plant, duration, 1 / (stride * plan.barrier.depth * plan.barrier.share)
     )
     return found._replace(method=found.method.with_plan(watch=horizon))
+
+
+@compiled_with(light=True)
+def _settled_by(paths: Paths, time_scale: Scalar) -> Scalar:
+    return paths.settling_times(time_scale, _LEFT_TO_CRITIC).max()
+
+
+@compiled_with(light=True)
+def _arrived_by(paths: Paths, box: Box, time_scale: Scalar) -> Scalar:
+    return paths.arrival_times(box, time_scale, _ARRIVED).max()
 
 
 def _horizon(

@@ -18,6 +18,7 @@ from ipijax.critics.improvement.regulated import WIDE_HANDOVER, Regulated, regul
 from ipijax.fitters.soap import descend, scheduled_rate, soap_state
 from ipijax.problem.box import Box
 from ipijax.tracing.arrays import chunked_map, clip, scatter
+from ipijax.tracing.checks import recast
 from ipijax.tracing.compiler import compiled
 from ipijax.tracing.types import Action, Array, Parameters, Policy, Scalar, State, States
 from ipijax.verdict.substitute import MOST_LOSS, Trial
@@ -86,8 +87,7 @@ class Imitation:
         if width is None:
             return
         network, generator = self._network(width), np.random.default_rng(0)
-        weights = network.init(bench.action_range.size)
-        weights = jax.tree.map(lambda leaf: leaf.astype(np.float32), weights)
+        weights = recast(network.init(bench.action_range.size), np.float32)
         acting, least, states = self._original, np.inf, np.zeros((0, bench.plant.states.size))
         for stage in range(_STAGES):
             # Half are kept from the last stage, so that the shapes and their program stay the same.

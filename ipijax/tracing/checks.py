@@ -49,6 +49,11 @@ def constant(tree: PyTree) -> PyTree:
     return jax.tree.map(stopped, tree)
 
 
+def recast(tree: PyTree, dtype: type) -> PyTree:
+    """The tree in another precision. NumPy does it if it can, since JAX would compile for each."""
+    return jax.tree.map(lambda a: a.astype(dtype) if is_traced(a) else np.asarray(a, dtype), tree)
+
+
 def underivable(value: Numbers) -> PyTree:
     """The value, such that any derivative that passes through it is NaN."""
     return _underivable(value) if is_traced(value) else value

@@ -105,14 +105,15 @@ class Simulated(Verdict):
             lines += [("target", f"{float(self.arrives):.1%} of paths arrive")]
         lines += [("rest", self._resting())] * (not (self.timed or self.arrives == 1))
         if not np.isnan(self.recovers):
-            reach = (
+            origin = (
                 f"from {float(self.recovers):g} times the box"
                 if self.recovers > 1
                 else "only from inside the box"
             )
-            lines += [("outside", f"all paths tried come back {reach}")]
+            lines += [("outside", f"all paths tried come back {origin}")]
         leaving = f"no {'' if np.isnan(self.feasible) else 'feasible '}path leaves it"
-        if self.leaves > 0 or max(map(domain.distance, (self.low, self.high))) > 1 + 1e-9:
+        reach = np.abs(domain.normalise(np.stack([self.low, self.high])))
+        if self.leaves > 0 or np.any(reach > 1 + 1e-9):
             extent = f"{self._state(self.low)} to {self._state(self.high)}"
             some = f"{float(self.leaves):.1%} of paths" if self.leaves > 0 else "some paths"
             leaving = f"{some} leave it, reaching {extent}"
