@@ -51,7 +51,13 @@ def constant(tree: PyTree) -> PyTree:
 
 def recast(tree: PyTree, dtype: type) -> PyTree:
     """The tree in another precision. NumPy does it if it can, since JAX would compile for each."""
-    return jax.tree.map(lambda a: a.astype(dtype) if is_traced(a) else np.asarray(a, dtype), tree)
+
+    def converted(leaf: PyTree) -> PyTree:
+        if is_traced(leaf) or leaf.dtype == dtype:
+            return leaf.astype(dtype)
+        return jax.device_put(np.asarray(leaf, dtype))
+
+    return jax.tree.map(converted, tree)
 
 
 def underivable(value: Numbers) -> PyTree:
