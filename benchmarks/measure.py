@@ -61,12 +61,19 @@ def machine() -> str:
     return f"{device}, {os.cpu_count()} {platform.machine()} cores, jax {jax.__version__}"
 
 
+def _markdown(table: pd.DataFrame) -> str:
+    header, *rows = table.to_csv(sep="|", index=False, float_format="%.3g").splitlines()
+    rule = "|".join(["---"] * len(table.columns))
+    return "".join(f"|{line}|\n" for line in (header, rule, *rows))
+
+
 def publish(name: str, rows: list[dict[str, Any]]) -> pd.DataFrame:
-    """Print a table and write it as JSON."""
+    """Print a table, and write it as JSON and as Markdown for the manual."""
     RESULTS.mkdir(exist_ok=True)
     record = {"machine": machine(), "rows": rows}
     (RESULTS / f"{name}.json").write_text(json.dumps(record, indent=1, default=float))
     table = pd.DataFrame(rows)
+    (RESULTS / f"{name}.md").write_text(_markdown(table), "utf-8")
     print(f"\n{name} on {machine()}")
     print(table.to_string(index=False, float_format="{:.4g}".format, na_rep=""), flush=True)
     return table
