@@ -3,6 +3,11 @@ import os
 
 # Test workers already fill the cores, and threaded BLAS is very slow when it must share them.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# XLA's idle threads spin, and would take time from the other workers.
+if "PYTEST_XDIST_WORKER" in os.environ and hasattr(os, "sched_setaffinity"):
+    cores = sorted(os.sched_getaffinity(0))
+    if len(cores) == int(os.environ["PYTEST_XDIST_WORKER_COUNT"]):
+        os.sched_setaffinity(0, [cores[int(os.environ["PYTEST_XDIST_WORKER"][2:]) % len(cores)]])
 
 import jax  # noqa: E402
 import matplotlib  # noqa: E402
