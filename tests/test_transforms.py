@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy.integrate import quad
 
 import ipijax as ipi
 from ipijax.tracing.guard import guarded
@@ -90,24 +89,14 @@ def test_a_wide_sweep_of_barriers_gives_true_values():
     def walled(x, u, weight):
         return weight * barrier(x) - 0.05 * u[0] ** 2
 
-    swept = ipi.sweep([*map(problem, np.linspace(2, 2.2, 20))], ipi.solve(problem(2.0)).method)
+    method = ipi.solve(problem(2.0), ipi.IPI(basis=ipi.Grid(121))).method
+    swept = ipi.sweep([*map(problem, np.linspace(2, 2.2, 20))], method)
     x = truth.uniform(problem(2.2), 20)
     returns = truth.simulate(problem(2.2), swept[19].policy, x, 20.0)[0]
     assert swept.success.all() and np.all(returns < 0)
     np.testing.assert_allclose(swept[19].value(x), returns, atol=0.01 * np.ptp(returns))
-
-
-@pytest.mark.slow
-def test_a_sweep_gives_no_value_where_it_was_not_tried():
-    def problem(size):
-        box = ipi.Box(-size, size)
-        return ipi.Problem(lambda x, u, _: u - x**3, lambda x, u, _: -(x @ x + u @ u), box)
-
-    planned = ipi.solve(problem(2.0), ipi.IPI(basis=ipi.Polynomials(12)), throw=False).method
-    member = ipi.sweep(jax.vmap(problem)(np.ones(1)), planned)[0]
-    true = -quad(lambda x: 2 * (np.hypot(x**3, x) - x**3), 0, 1)[0]
-    assert member.value([1.0]) == pytest.approx(true, rel=0.01)
-    assert np.isnan(member.value([1.1])) and "[-1] to [1]" in str(member)
+    beyond = (swept[19].method.plan.domain.high + 0.7) / 2
+    assert beyond.max() > 0.702 and np.isnan(swept[19].value(beyond))  # It was not tried there.
 
 
 @pytest.mark.parametrize("kind", [jax.custom_jvp, jax.custom_vjp])

@@ -227,6 +227,8 @@ def _best(
         axis = 1.0 * (np.arange(m) == k % m)
         move = axis * reach * 0.3 * 0.4 ** (turn % 4) * _NARROWING ** (k // m)
         best, probes = jax.lax.scan(better, best, centre.action + jnp.stack([move, -move]))
+        # Narrow probes would creep up to a cliff in the value, so only their summit counts.
+        best = jax.tree.map(functools.partial(jnp.where, k < m), best, centre)
         moves, gains = (
             jnp.sum(probes.action - centre.action[None], axis=1),
             probes.worth - centre.worth,
