@@ -239,5 +239,7 @@ def _best(
         return better(best, centre.action + axis * summit)[0]
 
     best = jax.lax.scan(better, _Choice(plant.limit(rest), jnp.array(-jnp.inf)), others)[0]
-    passes = jnp.where(cast(Schedule, method.plan.fitter).closing(rounds), _CLOSING_PASSES, 1)
+    # Where the motion can jump, as under dry friction, a narrow parabola fits the steps' chatter.
+    most = 1 if plant.dynamics.formula.piecewise(0, 1) else _CLOSING_PASSES
+    passes = jnp.where(cast(Schedule, method.plan.fitter).closing(rounds), most, 1)
     return jax.lax.fori_loop(0, m * passes, refine, best).action
